@@ -1,0 +1,41 @@
+"""Every error that the library raises."""
+
+
+class RelayerError(Exception):
+    """The base of all this library's errors."""
+
+
+class ConfigurationError(RelayerError):
+    """The application is set up in a way that cannot work. The text names the fix."""
+
+
+class MessageError(RelayerError, ValueError):
+    """A message, envelope or key cannot be carried as it is."""
+
+
+class DecodeError(MessageError):
+    """Stored or received bytes do not fit their class. Retrying cannot help, so the message is dead-lettered."""
+
+
+class UnknownMessageError(RelayerError):
+    """This code knows no such type, or only older versions of it. Retried, since a deploy may bring its handler."""
+
+
+class SagaNotFoundError(RelayerError):
+    """No saga has this key, and the message cannot start one."""
+
+
+class DeadLetterNotFoundError(RelayerError, LookupError):
+    """No dead letter has this id."""
+
+
+class DeliveryError(RelayerError):
+    """Application code broke a rule of the delivery, such as by committing its session."""
+
+
+class TimeLimitError(RelayerError):
+    """An attempt outlasted its consumer's time limit."""
+
+
+class DatabaseUnavailableError(RelayerError):
+    """The database cannot be reached or cannot take writes. No attempt was spent; do not acknowledge the message."""
