@@ -1,0 +1,133 @@
+"""Every check of this repository. `nox --list` describes them; docs/contributing.md says what each needs."""
+
+import os
+import re
+import shutil
+import tempfile
+import tomllib
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).parent
+EXTRAS = {
+    "postgres": "psycopg",
+    "asyncio": "relayer_sagas.asyncio, aiosqlite, greenlet",
+    "rabbitmq": "relayer_sagas.transports.rabbitmq",
+    "nats": "relayer_sagas.transports.nats",
+    "kafka": "relayer_sagas.transports.kafka",
+    "console": "relayer_sagas.console",
+    "testing": "relayer_sagas.testing, pytest, factory",
+}
+DATABASE_TESTS = ("-n", "auto", "-m", "database and not campaign")
+
+nox.options.sessions = ["tests", "sqlalchemy20", "lint", "docs"]
+nox.options.error_on_missing_interpreters = True
+
+
+@nox.session
+def tests(session):
+    """Run every test, and the code in the manual."""
+    session.install("-e", ".[dev]")
+    session.run("pytest", "-n", "auto", *session.posargs)
+
+
+@nox.session
+def sqlalchemy20(session):
+    """Run the database tests on SQLAlchemy 2.0."""
+    session.install("-e", ".[dev]", "sqlalchemy<2.1")
+    session.run("pytest", *DATABASE_TESTS, *session.posargs)
+
+
+@nox.session
+def lint(session):
+    """Check style, types and the direction of imports."""
+    session.install("-e", ".[dev,checks]")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+@nox.session
+def docs(session):
+    """Build the manual into docs/_build, with warnings as errors."""
+    session.install("-e", ".[dev,checks]")
+    session.run("sphinx-build", "-q", "-W", "--keep-going", "docs", "docs/_build")
+
+
+@nox.session
+def pgbouncer(session):
+    """Run the PostgreSQL tests through PgBouncer in transaction mode."""
+    session.install("-e", ".[dev]")
+    session.run("pytest", *DATABASE_TESTS, "-k", "not sqlite", *session.posargs, env={"RELAYER_TEST_PGBOUNCER": "1"})
+
+
+@nox.session
+def newest_postgres(session):
+    """Run the PostgreSQL tests on the binaries in RELAYER_TEST_POSTGRES_BIN."""
+    if "RELAYER_TEST_POSTGRES_BIN" not in os.environ:
+        session.error("Set RELAYER_TEST_POSTGRES_BIN to the folder that holds initdb and postgres.")
+    session.install("-e", ".[dev]")
+    session.run(
+        "pytest", *DATABASE_TESTS, "-k", "not sqlite", *session.posargs, env={"RELAYER_TEST_POSTGRES_URL": None}
+    )
+
+
+@nox.session(python=os.environ.get("RELAYER_TEST_PYTHON", "3.13"))
+def newest_python(session):
+    """Run every test on the interpreter in RELAYER_TEST_PYTHON."""
+    session.install("-e", ".[dev]")
+    session.run("pytest", "-n", "auto", *session.posargs)
+
+
+@nox.session
+def lowest(session):
+    """Run every test on the lowest version of each dependency that users install."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    requirements = project["dependencies"] + [
+        line for name in EXTRAS for line in project["optional-dependencies"][name]
+    ]
+    session.install("-e", ".[dev]", *(re.sub(r">=([\d.]+)(,<[\d.]+)?", r"==\1", line) for line in requirements))
+    session.run("pytest", "-n", "auto", *session.posargs)
+
+
+@nox.session
+def packaging(session):
+    """Install as a user does, outside the checkout: from a wheel, from git, and each extra alone."""
+    session.install("build", "uv")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        session.run("python", "-m", "build", "--installer", "uv", "--outdir", folder, silent=True)
+        (wheel,) = folder.glob("*.whl")
+        saga = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+        for requirement in (str(wheel), f"git+{ROOT.as_uri()}"):
+            _run_alone(session, folder / "user", requirement, saga)
+        for extra, modules in EXTRAS.items():
+            _run_alone(session, folder / "user", f"{wheel}[{extra}]", f"import relayer_sagas, {modules}")
+
+
+def _run_alone(session, folder, requirement, program):
+    """Run `program` in a new environment that holds only `requirement`."""
+    folder.mkdir()
+    (folder / "program.py").write_text(program)
+    with session.chdir(folder):
+        session.run("uv", "venv", "-q", "--python", Path(session.bin) / "python", "env")
+        session.run("uv", "pip", "install", "-q", "--python", "env", requirement)
+        session.run(folder / "env/bin/python", "program.py", external=True)
+        session.run(folder / "env/bin/relayer-sagas", "--help", external=True, silent=True)
+    shutil.rmtree(folder)
+
+
+@nox.session
+def campaign(session):
+    """Run the fault campaign. `nox -s campaign -- --help` lists its options."""
+    session.install("-e", ".[dev]")
+    session.run("python", "-m", "tests.campaign", *session.posargs)
+
+
+@nox.session
+def benchmarks(session):
+    """Measure speed against hand-written code."""
+    session.install("-e", ".[dev]")
+    session.run("python", "-m", "tests.benchmarks", *session.posargs)

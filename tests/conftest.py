@@ -1,0 +1,111 @@
+"""Fixtures that give each test real, empty databases of its own."""
+
+import contextlib
+import os
+
+import pytest
+
+from tests.support.pgbouncer import PgBouncer
+from tests.support.postgres import Cluster, ScratchDatabase, Unavailable, shared_server
+from tests.support.processes import Processes
+
+THROUGH_PGBOUNCER = os.environ.get("RELAYER_TEST_PGBOUNCER") == "1"
+DATABASE_FIXTURES = {"url", "sqlite_url", "postgres_url", "own_postgres"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if DATABASE_FIXTURES.intersection(getattr(item, "fixturenames", ())):
+            item.add_marker("database")
+    if THROUGH_PGBOUNCER:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("direct_connection")])
+        items[:] = [item for item in items if not item.get_closest_marker("direct_connection")]
+
+
+def _fail_a_skip_in_ci(report):
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"In CI a skip is a failure. {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_a_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_a_skip_in_ci((yield))
+
+
+@contextlib.contextmanager
+def _or_skip(start, *arguments):
+    with contextlib.ExitStack() as stack:
+        try:
+            started = stack.enter_context(start(*arguments))
+        except Unavailable as error:
+            pytest.skip(str(error))
+        yield started
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    """A superuser's URL of the server that all tests share. Never stop or reconfigure it."""
+    with _or_skip(shared_server) as server_url:
+        yield server_url
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(postgres_server):
+    """A PgBouncer in transaction mode in front of the shared server: `pgbouncer.route(direct_postgres_url)`."""
+    with _or_skip(PgBouncer, postgres_server) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="session")
+def _scratch_database(postgres_server):
+    with contextlib.closing(ScratchDatabase(postgres_server)) as database:
+        yield database
+
+
+@pytest.fixture
+def direct_postgres_url(_scratch_database):
+    """The database of `postgres_url`, never through PgBouncer."""
+    yield _scratch_database.url
+    _scratch_database.reset()
+
+
+@pytest.fixture
+def postgres_url(request, direct_postgres_url):
+    """An empty PostgreSQL database."""
+    if THROUGH_PGBOUNCER:
+        return request.getfixturevalue("pgbouncer").route(direct_postgres_url)
+    return direct_postgres_url
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    """An empty SQLite file."""
+    return f"sqlite:///{tmp_path / 'test.db'}"
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def url(request):
+    """An empty database of each kind in turn."""
+    return request.getfixturevalue({"sqlite": "sqlite_url", "postgresql": "postgres_url"}[request.param])
+
+
+@pytest.fixture
+def own_postgres():
+    """A private server, at `own_postgres.url`, that the test may stop, restart and fail over."""
+    with _or_skip(Cluster) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def processes(tmp_path):
+    """Starts workers and other children in `tmp_path`, and kills those still running when the test ends."""
+    with Processes(tmp_path) as started:
+        yield started
