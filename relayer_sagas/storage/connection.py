@@ -1,0 +1,143 @@
+"""A connection that remembers what went wrong on it, and that a worker can watch and cut from outside."""
+
+import os
+import socket
+import sqlite3
+from contextlib import suppress
+from datetime import datetime
+from time import monotonic
+from typing import Any
+
+from sqlalchemy import Connection, Engine, NestedTransaction, event
+from sqlalchemy.engine import ExceptionContext
+
+from relayer_sagas.errors import DatabaseUnavailableError, DeliveryError, TimeLimitError
+
+# Connection errors; a standby after a failover; disk or connections used up; the server going down or starting.
+_OUTAGE_STATES = ("08", "25006", "53100", "53300", "57P0")
+_OUTAGE_CODES = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+_CONFLICT_STATES = ("40001", "40P01")
+
+
+class WatchedConnection(Connection):
+    """Errors are judged by what happened here, not by their class: a handler may use other databases, or catch ours."""
+
+    failure: BaseException | None = None  # the first failed statement that no savepoint has rolled back
+    outage: BaseException | None = None
+    waiting_since: float | None = None  # set while a call to the server is unanswered
+    deadline: float | None = None  # when the running attempt's time is up
+    time_limit = 0.0
+    backend: tuple[int, datetime] | None = None  # the running attempt's server process and transaction start
+    guarded = False  # set while application code could reach this connection
+    broken_rule: DeliveryError | None = None
+    severed = False
+    silent = False
+    _follows_savepoints = False
+
+    def execute(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(super().execute, args, kwargs)
+
+    def scalar(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(super().scalar, args, kwargs)
+
+    def exec_driver_sql(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(super().exec_driver_sql, args, kwargs)
+
+    def _commit_impl(self) -> None:
+        if self.guarded:
+            self.broken_rule = DeliveryError("Only the pipeline may commit a delivery. Remove the call to commit().")
+            raise self.broken_rule
+        self._call(super()._commit_impl, (), {})
+
+    def _rollback_impl(self) -> None:
+        self.waiting_since = monotonic()
+        try:
+            super()._rollback_impl()
+        finally:
+            self.waiting_since = None
+
+    def begin_nested(self) -> NestedTransaction:
+        if not self._follows_savepoints:
+            self._follows_savepoints = True
+            event.listen(self, "rollback_savepoint", _forget_failure)
+        return super().begin_nested()
+
+    def _call(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        now = monotonic()
+        if self.deadline is not None and now > self.deadline:
+            raise out_of_time(self.time_limit)
+        if self.severed:
+            self.outage = DatabaseUnavailableError("The worker closed this connection.")
+            raise self.outage
+        self.waiting_since = now
+        try:
+            return method(*args, **kwargs)
+        finally:
+            self.waiting_since = None
+
+    @property
+    def is_conflicted(self) -> bool:
+        return sqlstate(self.failure) in _CONFLICT_STATES
+
+    def sever(self, *, silent: bool = False) -> None:
+        """From another thread: end this connection's transaction, and fail whatever waits on it."""
+        self.severed, self.silent = True, silent
+        if self._dbapi_connection is not None:
+            sever(self._dbapi_connection.driver_connection)
+
+
+def sever(driver: Any) -> None:
+    # The owner may close the connection at any moment, and then there is nothing left to do.
+    with suppress(Exception):
+        if isinstance(driver, sqlite3.Connection):
+            driver.interrupt()
+            driver.rollback()
+        else:
+            transport = getattr(driver, "_transport", None)  # asyncpg
+            descriptor = (transport.get_extra_info("socket") if transport else driver).fileno()
+            with socket.socket(fileno=os.dup(descriptor)) as copy:
+                copy.shutdown(socket.SHUT_RDWR)
+
+
+def out_of_time(limit: float) -> TimeLimitError:
+    return TimeLimitError(f"The attempt outlasted its time limit of {limit:g} s; raise it with .time_limit().")
+
+
+def sqlstate(error: BaseException | None) -> str:
+    return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
+
+
+def is_unique_violation(error: BaseException | None) -> bool:
+    codes = (sqlite3.SQLITE_CONSTRAINT_PRIMARYKEY, sqlite3.SQLITE_CONSTRAINT_UNIQUE)
+    return sqlstate(error) == "23505" or getattr(error, "sqlite_errorcode", 0) in codes
+
+
+def watch_errors(engine: Engine) -> Engine:
+    if not event.contains(engine.dialect, "handle_error", _note_error):
+        event.listen(engine.dialect, "handle_error", _note_error)
+    return engine
+
+
+def _note_error(context: ExceptionContext) -> None:
+    connection, error = context.connection, context.original_exception
+    if not isinstance(connection, WatchedConnection):
+        return
+    # A cancellation also costs the connection, but says nothing about the database.
+    is_cancellation = not isinstance(error, Exception) or type(error) is TimeoutError
+    is_outage = (
+        context.is_disconnect
+        or connection.severed
+        or isinstance(error, OSError)
+        or sqlstate(error).startswith(_OUTAGE_STATES)
+        or (getattr(error, "sqlite_errorcode", 0) & 0xFF) in _OUTAGE_CODES
+    )
+    if is_outage and not is_cancellation:
+        connection.outage = error
+        # The pool's other connections lead to the same server.
+        context.is_disconnect = context.dialect.name == "postgresql"
+    if connection.failure is None and (is_cancellation or isinstance(error, context.dialect.loaded_dbapi.Error)):
+        connection.failure = error
+
+
+def _forget_failure(connection: WatchedConnection, name: str, context: None) -> None:
+    connection.failure = None

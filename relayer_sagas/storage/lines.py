@@ -1,0 +1,91 @@
+"""Order for each key.
+
+The rows of a line run in the order of their sequence. A row with an earlier one before it, in the outbox or among the
+dead letters, is parked: it has no due time, so claims never look at it, however long the line. Whatever leaves a line
+wakes the next row.
+
+No wake-up is lost, because rows are parked only behind a row that the parker holds a lock on. That row cannot leave
+until the parking has committed, and so it sees it.
+"""
+
+from collections.abc import Collection
+from datetime import datetime, timedelta
+from functools import cache
+
+from sqlalchemy import Connection, Executable, Table, bindparam, exists, or_, select, update
+from sqlalchemy.sql.expression import ScalarSelect
+
+from relayer_sagas.storage.database import Database
+from relayer_sagas.storage.records import Row
+from relayer_sagas.storage.tables import Tables
+
+# A row whose only predecessor is running cannot be parked. It steps back this far, and the predecessor's end wakes it.
+_STEP_BACK = timedelta(milliseconds=200)
+
+
+def keep_heads(database: Database, connection: Connection, rows: list[Row], now: datetime) -> list[Row]:
+    """Of these claimed rows, return those that may run; give the others back, parked with all that follows them."""
+    in_line = [row.seq for row in rows if row.line]
+    if not in_line:
+        return rows
+    tables = database.tables
+    behind = set(connection.scalars(_find_behind(tables), {"seqs": in_line}))
+    if not behind:
+        return rows
+    connection.execute(_step_back(tables), {"seqs": list(behind), "then": now + _STEP_BACK})
+    firsts: dict[str | None, int] = {}
+    for row in rows:
+        if row.seq is not None and row.seq in behind:
+            firsts[row.line] = min(row.seq, firsts.get(row.line, row.seq))
+    connection.execute(_park(tables), [{"of_line": line, "first": first} for line, first in firsts.items()])
+    return [row for row in rows if row.seq not in behind]
+
+
+def advance(database: Database, connection: Connection, lines: Collection[str], now: datetime) -> None:
+    """Wake the next row of each line. Call it after deleting a row of the line, in a later statement."""
+    if lines:
+        connection.execute(_advance(database.tables), [{"of_line": line, "now": now} for line in lines])
+
+
+@cache
+def _find_behind(tables: Tables) -> Executable:
+    row = tables.outbox.alias("claimed")
+    earlier = (exists().where(t.c.line == row.c.line, t.c.seq < row.c.seq) for t in (tables.outbox, tables.dead_letters))
+    return select(row.c.seq).where(row.c.seq.in_(bindparam("seqs", expanding=True)), or_(*earlier))
+
+
+@cache
+def _step_back(tables: Tables) -> Executable:
+    outbox = tables.outbox
+    chosen = outbox.c.seq.in_(bindparam("seqs", expanding=True))
+    return update(outbox).where(chosen).values(claim=None, claimed_until=None, due_at=bindparam("then"))
+
+
+@cache
+def _park(tables: Tables) -> Executable:
+    def first_lockable(table: Table) -> ScalarSelect[int]:
+        anchor = table.alias()
+        first = select(anchor.c.seq).where(anchor.c.line == bindparam("of_line")).order_by(anchor.c.seq).limit(1)
+        return first.with_for_update(read=True, key_share=True, skip_locked=True).scalar_subquery()
+
+    row = tables.outbox.alias("follower")
+    followers = select(row.c.seq).where(
+        row.c.line == bindparam("of_line"),
+        row.c.seq >= bindparam("first"),
+        row.c.due_at.is_not(None),
+        row.c.claim.is_(None),
+        or_(row.c.seq > first_lockable(tables.outbox), row.c.seq > first_lockable(tables.dead_letters)),
+    )
+    chosen = tables.outbox.c.seq.in_(followers.with_for_update(key_share=True, skip_locked=True))
+    return update(tables.outbox).where(chosen).values(due_at=None)
+
+
+@cache
+def _advance(tables: Tables) -> Executable:
+    outbox, row = tables.outbox, tables.outbox.alias("waiting")
+    # Claimed rows are passed over: one may be leaving at this moment, and each would leave the waking to the other.
+    first = select(row.c.seq).where(row.c.line == bindparam("of_line"), row.c.claim.is_(None)).order_by(row.c.seq)
+    # This waits for its lock, or the wake-up could be lost. Only a claim can hold an unclaimed row, and it never waits.
+    is_waiting = or_(outbox.c.due_at.is_(None), outbox.c.attempts == 0)
+    chosen = (outbox.c.seq == first.limit(1).scalar_subquery(), outbox.c.claim.is_(None), is_waiting)
+    return update(outbox).where(*chosen).values(due_at=bindparam("now"))

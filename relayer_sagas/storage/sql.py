@@ -1,0 +1,27 @@
+"""Helpers for the statements that are written as text."""
+
+from typing import Any
+
+from pydantic_core import to_json
+from sqlalchemy import Table, TextClause, text
+from sqlalchemy.sql.expression import ColumnElement
+
+from relayer_sagas.storage.tables import Tables
+
+
+def statement(tables: Tables, sql: str) -> TextClause:
+    """Fill in `{outbox}`, `{inbox}`, `{history}`, `{timeouts}` and `{dead_letters}`."""
+    prefix = ""
+    if tables.schema:
+        prefix = '"' + tables.schema.replace('"', '""').replace(":", "\\:") + '".'
+    names = {name: f"{prefix}relayer_{name}" for name in ("outbox", "inbox", "history", "timeouts", "dead_letters")}
+    return text(sql.format(**names))
+
+
+def columns(table: Table, names: tuple[str, ...]) -> list[ColumnElement[Any]]:
+    return [table.c[name] for name in names]
+
+
+def as_json(value: object) -> str:
+    """Many rows as one parameter: drivers spend far more time on each parameter than on its length."""
+    return to_json(value, bytes_mode="hex").decode()

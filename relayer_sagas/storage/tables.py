@@ -1,0 +1,151 @@
+"""The library's tables as they are today. The steps in `relayer_sagas.migrations` must add up to the same."""
+
+from functools import cache
+from typing import Any
+
+from sqlalchemy import DDL, BigInteger, Column, Index, Integer, LargeBinary, MetaData, String, Table, Text, event, text
+
+from relayer_sagas.storage.types import IDENTIFIER, SEQUENCE, UtcDateTime
+
+SCHEMA_VERSION = 1
+
+# A queue is mostly dead rows, so it is vacuumed by their number, not their share: a million timers must not delay it.
+# Free space in each page lets a claim update its row without touching an index.
+# Truncating takes a lock that stalls workers, and makes the planner think that the table will stay small.
+OUTBOX_STORAGE = (
+    "fillfactor = 70, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000, "
+    "autovacuum_vacuum_cost_delay = 0, vacuum_index_cleanup = on, vacuum_truncate = false"
+)
+
+
+class Tables:
+    def __init__(self, schema: str | None) -> None:
+        self.schema = schema
+        self.metadata = metadata = MetaData(schema=schema)
+
+        # One row. Code written for any version from `compatible_from` to `version` can work with these tables.
+        self.version = Table(
+            "relayer_schema",
+            metadata,
+            Column("version", Integer, primary_key=True, autoincrement=False),
+            Column("compatible_from", Integer, nullable=False),
+        )
+        self.outbox = Table(
+            "relayer_outbox",
+            metadata,
+            Column("seq", SEQUENCE, primary_key=True),
+            *_envelope_columns(),
+            *_address_columns(),
+            Column("created_at", UtcDateTime, nullable=False),
+            Column("due_at", UtcDateTime),  # null while it waits behind an earlier row of its line
+            Column("attempts", Integer, nullable=False, server_default=text("0")),
+            Column("last_error", Text),
+            Column("held_since", UtcDateTime),
+            Column("claim", BigInteger),
+            Column("claimed_until", UtcDateTime),
+            Column("starts", Integer),  # null until a claim on it expires; then the starts recorded since
+            _partial("relayer_outbox_due", "due_at IS NOT NULL", "consumer", "due_at", "seq"),
+            _partial("relayer_outbox_line", "line IS NOT NULL", "line", "seq"),
+            _partial("relayer_outbox_held", "held_since IS NOT NULL", "subject"),
+            _partial("relayer_outbox_timeout", "timeout IS NOT NULL", "subject"),
+            sqlite_autoincrement=True,
+        )
+        storage = DDL(f"ALTER TABLE %(fullname)s SET ({OUTBOX_STORAGE})")  # type: ignore[no-untyped-call]
+        event.listen(self.outbox, "after_create", storage.execute_if(dialect="postgresql"))
+        self.inbox = Table(
+            "relayer_inbox",
+            metadata,
+            Column("message_id", IDENTIFIER, primary_key=True),
+            # A digest of consumer, tenant and source: in full they could outgrow an index entry.
+            Column("scope", IDENTIFIER, primary_key=True),
+            Column("consumer", IDENTIFIER, nullable=False),
+            Column("received_at", UtcDateTime, nullable=False),
+            Column("pending", BigInteger),  # the outbox row or dead letter that has yet to apply this message
+            _partial("relayer_inbox_age", "pending IS NULL", "received_at"),
+        )
+        self.dead_letters = Table(
+            "relayer_dead_letters",
+            metadata,
+            Column("seq", SEQUENCE, primary_key=True, autoincrement=False),  # its number in the outbox
+            *_envelope_columns(),
+            *_address_columns(),
+            Column("created_at", UtcDateTime, nullable=False),
+            Column("failed_at", UtcDateTime, nullable=False),
+            Column("attempts", Integer, nullable=False),
+            Column("error_type", IDENTIFIER, nullable=False),
+            Column("error", Text, nullable=False),
+            Index("relayer_dead_letters_cause", "consumer", "type", "error_type"),
+            _partial("relayer_dead_letters_line", "line IS NOT NULL", "line", "seq"),
+            _partial("relayer_dead_letters_subject", "subject IS NOT NULL", "subject"),
+        )
+        self.history = Table(
+            "relayer_history",
+            metadata,
+            Column("seq", SEQUENCE, primary_key=True),
+            *_envelope_columns(),
+            Column("subject", IDENTIFIER, nullable=False),
+            Column("role", Text, nullable=False),
+            Column("outcome", Text, nullable=False),
+            Column("status", Text, nullable=False),
+            Column("reason", Text),
+            Column("sent", Text, nullable=False),  # JSON: [[id, type], ...]
+            Column("recorded_at", UtcDateTime, nullable=False),
+            Index("relayer_history_subject", "subject", "seq"),
+            sqlite_autoincrement=True,
+        )
+        # Which timer is current. The timers themselves are outbox rows, which a worker may have claimed.
+        self.timeouts = Table(
+            "relayer_timeouts",
+            metadata,
+            Column("subject", IDENTIFIER, primary_key=True),
+            Column("name", IDENTIFIER, primary_key=True),
+            Column("message_id", IDENTIFIER, nullable=False),
+        )
+        self.documents = Table(
+            "relayer_documents",
+            metadata,
+            Column("name", IDENTIFIER, primary_key=True),
+            Column("tenant", IDENTIFIER, primary_key=True),
+            Column("key", IDENTIFIER, primary_key=True),
+            Column("body", LargeBinary, nullable=False),
+            Column("body_version", Integer, nullable=False),
+            Column("saga_version", BigInteger, nullable=False),
+            Column("saga_status", String(16), nullable=False),
+            Column("saga_updated_at", UtcDateTime, nullable=False),
+            Column("saga_last_delivery", String(64)),
+        )
+
+
+@cache
+def tables_in(schema: str | None) -> Tables:
+    return Tables(schema)
+
+
+def _envelope_columns() -> list[Column[Any]]:
+    return [
+        Column("consumer", IDENTIFIER, nullable=False),
+        Column("message_id", IDENTIFIER, nullable=False),
+        Column("type", IDENTIFIER, nullable=False),
+        Column("body", LargeBinary, nullable=False),
+        Column("version", Integer, nullable=False),
+        Column("source", Text, nullable=False),
+        Column("correlation_id", Text),
+        Column("causation_id", Text),
+        Column("tenant", Text),
+        Column("headers", Text),  # JSON in ASCII, so that any text is carried
+    ]
+
+
+def _address_columns() -> list[Column[Any]]:
+    """See `records.Row` for what these mean."""
+    return [
+        Column("key", Text),
+        Column("subject", IDENTIFIER),
+        Column("line", IDENTIFIER),
+        Column("timeout", Text),
+        Column("undo", Text),
+    ]
+
+
+def _partial(name: str, where: str, *columns: str) -> Index:
+    return Index(name, *columns, postgresql_where=text(where), sqlite_where=text(where))

@@ -1,0 +1,48 @@
+"""Column types that behave the same on PostgreSQL and SQLite."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import BigInteger, DateTime, Dialect, Integer, Text, TypeDecorator
+from sqlalchemy.types import UserDefinedType
+
+# SQLite numbers rows by itself only for a key of exactly this type, which is 64-bit there.
+SEQUENCE = BigInteger().with_variant(Integer(), "sqlite")
+
+# Compared byte by byte: faster, usable for prefix ranges, and safe from a change of the system's locale data.
+IDENTIFIER = Text().with_variant(Text(collation="C"), "postgresql")
+
+
+class UtcDateTime(TypeDecorator[datetime]):
+    """An aware datetime, read back in UTC. SQLite drops offsets, so it is written in UTC too."""
+
+    impl = DateTime(timezone=True)
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        if value is None or value.tzinfo is UTC:
+            return value
+        if value.utcoffset() is None:
+            raise ValueError(f"{value!r} is naive; give it a time zone, such as tzinfo=UTC.")
+        return value.astimezone(UTC)
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        if value is None:
+            return None
+        return value.replace(tzinfo=UTC) if value.tzinfo is None else value.astimezone(UTC)
+
+
+class Xid(UserDefinedType[int]):
+    """PostgreSQL's transaction id. It is unsigned and has no casts from integers, so it is bound untyped."""
+
+    cache_ok = True
+
+    def get_col_spec(self, **kw: Any) -> str:
+        return "xid"
+
+    def bind_processor(self, dialect: Dialect) -> Any:
+        convert = int if dialect.driver == "asyncpg" else str
+        return lambda value: None if value is None else convert(value)
+
+    def result_processor(self, dialect: Dialect, coltype: object) -> Any:
+        return lambda value: None if value is None else int(value)
