@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
-from relayer_sagas.codec import Codec, field_names
+from relayer_sagas.codec import Codec
+from relayer_sagas.codec.values import field_names
 from relayer_sagas.errors import ConfigurationError, MessageError
 from relayer_sagas.keys import key_text
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from relayer_sagas.codec import Codec, dump_json, load_json
+from relayer_sagas.codec import Codec
+from relayer_sagas.codec.json_text import dump_json, load_json
 from relayer_sagas.errors import ConfigurationError, DecodeError, UnknownMessageError
 from relayer_sagas.messages import check_name, check_version
 
