@@ -163,7 +163,8 @@ def _value_of(text: str, kind: type | None) -> object:
             return _READERS[kind](text)
         if issubclass(kind, Enum):
             return {_text_of(member): member for member in kind if member.value is not None}[text]
-        return kind(text)
+        parse: Callable[[str], object] = kind
+        return parse(text)
     except (ValueError, TypeError, KeyError, ArithmeticError):
         problem = f"The key value {text!r} does not fit the primary key's type, {getattr(kind, '__name__', kind)}."
         if len(_split(text) or ()) > 1:

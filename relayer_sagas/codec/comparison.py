@@ -15,8 +15,8 @@ _MISSING: Any = object()
 
 def difference(sent: Any, arrived: Any) -> tuple[Path, object, object] | None:
     """The first place where two values differ, and what each has there. `==` is too kind: to it, 1 is True."""
-    kind: type = type(sent)
-    if kind is not type(arrived):
+    kind, other_kind = type(sent), type(arrived)
+    if kind is not other_kind:
         return None if _is_equivalent(sent, arrived) else ((), sent, arrived)
     pairs: Iterable[tuple[Any, Any, Any]]
     if (names := field_names(kind)) is not None:
@@ -65,10 +65,11 @@ def _is_equal(sent: Any, arrived: Any) -> bool:
         # In the hour that a zone repeats, a time is unequal to every time in another zone. Subtraction still works.
         return sent.utcoffset() == arrived.utcoffset() and not sent - arrived
     if isinstance(sent, time):
-        return sent.utcoffset() == arrived.utcoffset() and sent == arrived
+        return sent.utcoffset() == arrived.utcoffset() and bool(sent == arrived)
     if is_secret(sent):
         return difference(sent.get_secret_value(), arrived.get_secret_value()) is None
-    if type(sent).__eq__ is object.__eq__ and not isinstance(sent, Enum | type) and getattr(sent, "__dict__", None):
+    compares_identity = not any("__eq__" in vars(base) for base in type(sent).__mro__[:-1])
+    if compares_identity and not isinstance(sent, Enum | type) and getattr(sent, "__dict__", None):
         return difference(vars(sent), vars(arrived)) is None
     equal = sent == arrived
     return bool(equal.all() if hasattr(equal, "all") else equal)  # Arrays compare item by item.

@@ -17,12 +17,14 @@ SEQUENCES = (list, tuple, deque)
 SETS = (set, frozenset)
 
 
-@lru_cache(maxsize=4096)
-def field_names(cls: type) -> tuple[str, ...] | None:
+def _field_names(cls: type) -> tuple[str, ...] | None:
     """The fields of a pydantic model or a dataclass, or `None` for any other class."""
     if dataclasses.is_dataclass(cls):
         return tuple(field.name for field in dataclasses.fields(cls))
     return tuple(cls.model_fields) if issubclass(cls, pydantic.BaseModel) else None
+
+
+field_names: Callable[[type], tuple[str, ...] | None] = lru_cache(maxsize=4096)(_field_names)
 
 
 def is_secret(value: object) -> bool:

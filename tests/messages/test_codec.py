@@ -362,6 +362,16 @@ def test_a_strict_model_is_carried_and_stays_strict():
             Codec(Strict).decode(Codec(Strict).encode(value).replace(b'"count":1', b'"count":"1"'))
 
 
+def test_a_custom_type_without_equality_is_compared_by_its_attributes():
+    class Sku:
+        def __init__(self, code):
+            self.code = code
+
+    box = model_of(Annotated[Any, AfterValidator(Sku), PlainSerializer(lambda sku: sku.code.lower())])
+    assert carried(box(item="a")).item.code == "a"
+    assert "Box.item would arrive with another value" in refusal(box(item="A"))
+
+
 def test_a_models_own_encodings_are_kept():
     assert Codec(box := model_of(Base64Bytes)).encode(box(item=b"/w==")) == b'{"item":"/w=="}'
     box = model_of(bytes, ser_json_bytes="hex", val_json_bytes="hex")
