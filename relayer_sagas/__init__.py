@@ -1,0 +1,104 @@
+"""Sagas for SQLAlchemy: state, inbox and outbox in one commit.
+
+The public API is what this module exports, with `relayer_sagas.testing`, `.migrations`, `.console`, `.operations`
+and the brokers in `.transports`. Every other module is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from relayer_sagas.app import Relayer
+from relayer_sagas.builder import ConsumerBuilder
+from relayer_sagas.context import Context
+from relayer_sagas.dead_letters import DeadLetter
+from relayer_sagas.envelope import Envelope
+from relayer_sagas.errors import (
+    ConfigurationError,
+    DatabaseUnavailableError,
+    DeadLetterNotFoundError,
+    DecodeError,
+    DeliveryError,
+    MessageError,
+    RelayerError,
+    SagaNotFoundError,
+    TimeLimitError,
+    UnknownMessageError,
+)
+from relayer_sagas.hooks import EnvelopeHook, HookFailure
+from relayer_sagas.messages import message
+from relayer_sagas.outcomes import Action, Outcome
+from relayer_sagas.pipeline import Pipeline
+from relayer_sagas.sagas.compensation import SagaRejected
+from relayer_sagas.sagas.documents import SagaDocument
+from relayer_sagas.sagas.hook import SagaHook, SagaScope, current_saga
+from relayer_sagas.sagas.records import HistoryEntry
+from relayer_sagas.sagas.saga import Saga
+from relayer_sagas.sagas.state import SagaState, SagaStatus, TenantSagaState, XminSagaState
+from relayer_sagas.worker.threads import Worker
+
+if TYPE_CHECKING:
+    from relayer_sagas.asyncio.app import AsyncConsumerBuilder as AsyncConsumerBuilder
+    from relayer_sagas.asyncio.app import AsyncPipeline as AsyncPipeline
+    from relayer_sagas.asyncio.app import AsyncRelayer as AsyncRelayer
+    from relayer_sagas.asyncio.saga import AsyncContext as AsyncContext
+    from relayer_sagas.asyncio.saga import AsyncSaga as AsyncSaga
+    from relayer_sagas.asyncio.worker import AsyncWorker as AsyncWorker
+
+# These need the 'asyncio' extra, so they are imported on first use, and are left out of `import *`.
+_ASYNC_MODULES = {
+    "AsyncConsumerBuilder": "app",
+    "AsyncPipeline": "app",
+    "AsyncRelayer": "app",
+    "AsyncContext": "saga",
+    "AsyncSaga": "saga",
+    "AsyncWorker": "worker",
+}
+
+__all__ = [
+    "Action",
+    "ConfigurationError",
+    "ConsumerBuilder",
+    "Context",
+    "DatabaseUnavailableError",
+    "DeadLetter",
+    "DeadLetterNotFoundError",
+    "DecodeError",
+    "DeliveryError",
+    "Envelope",
+    "EnvelopeHook",
+    "HistoryEntry",
+    "HookFailure",
+    "MessageError",
+    "Outcome",
+    "Pipeline",
+    "Relayer",
+    "RelayerError",
+    "Saga",
+    "SagaDocument",
+    "SagaHook",
+    "SagaNotFoundError",
+    "SagaRejected",
+    "SagaScope",
+    "SagaState",
+    "SagaStatus",
+    "TenantSagaState",
+    "TimeLimitError",
+    "UnknownMessageError",
+    "Worker",
+    "XminSagaState",
+    "current_saga",
+    "message",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _ASYNC_MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        try:
+            import_module("greenlet")
+        except ImportError:
+            raise ConfigurationError(
+                f"{name} needs greenlet: install this package with its 'asyncio' extra, or run: pip install greenlet"
+            ) from None
+        return getattr(import_module(f"relayer_sagas.asyncio.{_ASYNC_MODULES[name]}"), name)

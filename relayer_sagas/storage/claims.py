@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from functools import cache
 from itertools import zip_longest
+from time import monotonic
 from typing import Any
 
 from sqlalchemy import Executable, bindparam, text
@@ -17,6 +18,7 @@ from relayer_sagas.storage.sql import as_json, columns, statement
 from relayer_sagas.storage.tables import Tables
 from relayer_sagas.storage.types import UtcDateTime
 
+_REPLAN_SECONDS = 5.0
 _IS_DUE = "due_at <= :now AND (claimed_until IS NULL OR claimed_until <= :now)"
 # A row that still bears a claim was with a worker that died or stalled, and may be why.
 _CLAIM = """UPDATE {outbox} SET claim = :claim, claimed_until = :until,
@@ -31,17 +33,17 @@ _SET_UP = text("""SELECT statement_timestamp(),
     set_config('idle_in_transaction_session_timeout', '10s', true)""")
 
 
-def claim_due(link: Link, quotas: Mapping[str, int], limit: int, lease: float) -> tuple[list[Row], bool]:
+def claim_due(link: Link, quotas: Mapping[str, int], limit: int, lease: float) -> tuple[list[Row], int]:
     """Claim up to `limit` rows, each consumer's oldest in turn and no more than its quota.
 
-    Returns the rows that may run, in the order they fell due, and whether any were due at all.
+    Returns the rows that may run, in the order they fell due, and how many were due, counting those now parked.
     """
     database, tables = link.database, link.database.tables
     values: dict[str, Any] = {"quotas": as_json(quotas), "limit": limit, "claim": new_claim()}
     if not database.is_postgres:
         seqs = _choose(link, quotas, values)
         if not seqs:
-            return [], False
+            return [], 0
         values["seqs"] = as_json(seqs)
     with link.transaction() as connection:
         if database.is_postgres:
@@ -52,12 +54,16 @@ def claim_due(link: Link, quotas: Mapping[str, int], limit: int, lease: float) -
         values.update(now=now, until=now + timedelta(seconds=lease))
         records = connection.execute(_claim(tables, database.is_postgres), values).all()
         rows = [Row.read(record) for record in sorted(records, key=lambda record: (record.due_at, record.seq))]
-        return lines.keep_heads(database, connection, rows, now), bool(rows)
+        return lines.keep_heads(database, connection, rows, now), len(rows)
 
 
-def discard_plans(link: Link) -> None:
-    """Have PostgreSQL plan afresh: a plan made while a table was empty reads all of it once it is full."""
-    if link.database.is_postgres:
+def refresh_plans(link: Link) -> None:
+    """Under a backlog, have PostgreSQL plan afresh now and then: a plan made for an empty table reads all of a full one."""
+    if not link.database.is_postgres:
+        return
+    info, now = link.connect().info, monotonic()
+    if now - info.setdefault("relayer_planned_at", now - _REPLAN_SECONDS + 0.25) > _REPLAN_SECONDS:
+        info["relayer_planned_at"] = now
         with link.transaction() as connection:
             connection.exec_driver_sql("DISCARD PLANS")
 

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from datetime import UTC, datetime
-from functools import cached_property
 from typing import Any
 
 from sqlalchemy import URL, Connection, Engine, func, select
@@ -51,6 +50,7 @@ class Database:
             fix = "" if is_async else " For an AsyncEngine, use AsyncRelayer."
             raise ConfigurationError(f"Expected a URL, an engine or a sessionmaker, not {type(bind).__name__}.{fix}")
         self.owns_engine = self._engine is None
+        self.is_checked = False  # whether its tables were found to suit this code
         self.is_postgres = self.url.get_backend_name() == "postgresql"
         # SQLite has no schemas; ignoring it there lets one set-up serve both databases.
         self.tables = tables_in(schema if self.is_postgres else None)
@@ -65,10 +65,9 @@ class Database:
                     self._engine = watch_errors(engines.make_engine(self.url, is_async=self.is_async))
         return self._engine
 
-    @cached_property
+    @property
     def label(self) -> str:
-        """The database's address for logs and errors, with nothing that could be a password."""
-        return self.url.set(query={}).render_as_string(hide_password=True)
+        return label_of(self.url)
 
     @property
     def is_autocommit(self) -> bool:
@@ -92,6 +91,11 @@ class Database:
     def close(self) -> None:
         if self.owns_engine and self._engine:
             self._engine.dispose()
+
+
+def label_of(url: URL) -> str:
+    """A database's address for logs and errors, with nothing that could be a password."""
+    return url.set(query={}).render_as_string(hide_password=True)
 
 
 def _engine_of(maker: sessionmaker[Any]) -> Engine:

@@ -11,7 +11,18 @@ from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.records import ENVELOPE_COLUMNS, Entry, read_envelope
 from relayer_sagas.storage.sql import columns
 
-COLUMNS = (*ENVELOPE_COLUMNS, "consumer", "subject", "role", "outcome", "status", "reason", "sent", "recorded_at", "seq")
+COLUMNS = (
+    *ENVELOPE_COLUMNS,
+    "consumer",
+    "subject",
+    "role",
+    "outcome",
+    "status",
+    "reason",
+    "sent",
+    "recorded_at",
+    "seq",
+)
 
 
 def entries(database: Database, connection: Connection, subject: str, roles: Collection[str]) -> list[Entry]:

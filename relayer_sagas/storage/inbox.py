@@ -6,12 +6,11 @@ from enum import Enum, auto
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Connection, Executable, bindparam, delete, select, tuple_
+from sqlalchemy import Connection, Executable, bindparam, delete, select, text, tuple_
 
 from relayer_sagas.storage import outbox
 from relayer_sagas.storage.connection import WatchedConnection
 from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.engines import begin_immediate
 from relayer_sagas.storage.records import Row
 from relayer_sagas.storage.sql import as_json, statement
 from relayer_sagas.storage.tables import Tables
@@ -42,25 +41,34 @@ def admit(
     The rows' identities must differ. Returns the time and each row's admission.
     """
     if not database.is_postgres:
-        begin_immediate(connection)
         now = database.now(connection)
         return now, [_admit_in_steps(database, connection, row, now) for row in rows]
     given = database.given_time()
-    limit = min(int(time_limit * 1000) + 1, _LONGEST_MS)
-    values: dict[str, Any] = {"now": given, "limit": str(limit), "idle": str(limit + _SERVER_GRACE_MS)}
-    values["consumer"] = rows[0].consumer
+    values = _limits(time_limit) | {"now": given, "consumer": rows[0].consumer}
     if len(rows) == 1:
         row = rows[0]
         values.update(seq=row.seq, claim=row.claim, id=row.envelope.id, scope=row.scope)
         record = connection.execute(_admit_one(database.tables), values).one()
         admissions = [Admission.ADMITTED if record[1] else Admission.DUPLICATE if record[0] else Admission.LOST]
     else:
-        values["rows"] = as_json([{"seq": r.seq, "claim": r.claim, "id": r.envelope.id, "scope": r.scope} for r in rows])
+        values["rows"] = as_json(
+            [{"seq": r.seq, "claim": r.claim, "id": r.envelope.id, "scope": r.scope} for r in rows]
+        )
         record = connection.execute(_admit_many(database.tables), values).one()
         found = dict.fromkeys(record[0], Admission.DUPLICATE) | dict.fromkeys(record[1], Admission.ADMITTED)
         admissions = [found.get(row.seq, Admission.LOST) for row in rows]
     connection.backend = (record[3], record[2])
     return given or record[2].astimezone(UTC), admissions
+
+
+def limit_time(database: Database, connection: WatchedConnection, time_limit: float) -> datetime:
+    """Begin a transaction that admits nothing, under the same time limit. Returns the time."""
+    if not database.is_postgres:
+        return database.now(connection)
+    now: datetime
+    now, pid, *_ = connection.execute(text(f"SELECT {_SET_UP}"), _limits(time_limit)).one()
+    connection.backend = (pid, now)
+    return database.given_time() or now.astimezone(UTC)
 
 
 def reserve(database: Database, connection: Connection, row: Row, now: datetime) -> bool:
@@ -85,6 +93,11 @@ def purge(database: Database, connection: Connection, before: datetime, limit: i
         ids = inbox.c.message_id.in_([record.message_id for record in found])
         connection.execute(delete(inbox).where(ids, tuple_(*key).in_([tuple(record) for record in found])))
     return len(found)
+
+
+def _limits(time_limit: float) -> dict[str, Any]:
+    limit = min(int(time_limit * 1000) + 1, _LONGEST_MS)
+    return {"limit": str(limit), "idle": str(limit + _SERVER_GRACE_MS)}
 
 
 def _admit_in_steps(database: Database, connection: Connection, row: Row, now: datetime) -> Admission:

@@ -50,7 +50,9 @@ def advance(database: Database, connection: Connection, lines: Collection[str], 
 @cache
 def _find_behind(tables: Tables) -> Executable:
     row = tables.outbox.alias("claimed")
-    earlier = (exists().where(t.c.line == row.c.line, t.c.seq < row.c.seq) for t in (tables.outbox, tables.dead_letters))
+    earlier = (
+        exists().where(t.c.line == row.c.line, t.c.seq < row.c.seq) for t in (tables.outbox, tables.dead_letters)
+    )
     return select(row.c.seq).where(row.c.seq.in_(bindparam("seqs", expanding=True)), or_(*earlier))
 
 

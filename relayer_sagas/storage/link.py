@@ -12,10 +12,12 @@ from relayer_sagas.storage.engines import begin_immediate
 
 
 class Link:
-    def __init__(self, database: Database, engine: Engine | None = None) -> None:
+    def __init__(self, database: Database, engine: Engine | None = None, *, notifies: bool = False) -> None:
         self.database = database
+        self.notifies = notifies  # whether it falls to this link to tell other processes what it sent
         self.connection: WatchedConnection | None = None
         self.overdue_at: float | None = None  # when the running attempt's time is up, in a transaction or not
+        self.outage: DatabaseUnavailableError | None = None  # the last one reported
         self._engine = engine
 
     def __enter__(self) -> "Link":
@@ -87,4 +89,5 @@ class Link:
 
     def unavailable(self, error: BaseException) -> DatabaseUnavailableError:
         cause = " ".join(str(getattr(error, "orig", error)).split()) or type(error).__name__
-        return DatabaseUnavailableError(f"The database {self.database.label} is unavailable: {cause}")
+        self.outage = DatabaseUnavailableError(f"The database {self.database.label} is unavailable: {cause}")
+        return self.outage

@@ -28,6 +28,12 @@ def store(database: Database, connection: Connection, row: Row, now: datetime, c
     row.seq = connection.execute(insert(table).returning(table.c.seq), values).scalar_one()
 
 
+def drop(database: Database, connection: Connection, row: Row) -> None:
+    """Take back a `store` of this same transaction."""
+    table = database.tables.outbox
+    connection.execute(delete(table).where(table.c.seq == row.seq))
+
+
 def lock(database: Database, connection: Connection, row: Row) -> bool:
     table = database.tables.outbox
     locking = select(table.c.seq).where(*_fence(database.tables)).with_for_update()

@@ -1,0 +1,1 @@
+"""The asyncio API. Import its names from `relayer_sagas`."""

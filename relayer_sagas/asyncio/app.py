@@ -1,0 +1,152 @@
+"""`AsyncRelayer`: the same code as `Relayer`, awaited through SQLAlchemy's greenlet bridge."""
+
+from collections.abc import Callable, Coroutine, Iterable
+from datetime import timedelta
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from sqlalchemy import URL
+from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, async_sessionmaker
+from sqlalchemy.orm import sessionmaker
+
+from relayer_sagas.app import INBOX_RETENTION, MAX_BODY_SIZE, MAX_HEADERS_SIZE, BaseRelayer
+from relayer_sagas.asyncio.runtime import AsyncRuntime, bridge
+from relayer_sagas.asyncio.saga import AsyncContext, AsyncSaga
+from relayer_sagas.asyncio.worker import AsyncWorker
+from relayer_sagas.builder import BaseBuilder
+from relayer_sagas.dead_letters import DeadLetters
+from relayer_sagas.envelope import Envelope
+from relayer_sagas.outcomes import Outcome
+from relayer_sagas.pipeline import Runner
+from relayer_sagas.sagas.access import Sagas
+from relayer_sagas.worker.drain import drain
+from relayer_sagas.worker.settings import Settings
+from relayer_sagas.worker.supervisor import Supervisor
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def awaited(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+    """The async twin of a method of the object in `self._sync`."""
+
+    @wraps(method)
+    async def twin(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await bridge(method, self._sync, *args, **kwargs)
+
+    return twin
+
+
+class AsyncSagas:
+    def __init__(self, app: BaseRelayer) -> None:
+        self._sync = Sagas(app)
+
+    async def get(self, state: type[T], key: object, *, tenant: str | None = None) -> T | None:
+        """The saga's state as last committed, detached from any session; None if there is no such saga."""
+        return await bridge(self._sync.get, state, key, tenant=tenant)
+
+    history = awaited(Sagas.history)
+
+    async def reject(
+        self, state: type, key: object, reason: str, *, tenant: str | None = None, session: AsyncSession | None = None
+    ) -> bool:
+        """Reject an active saga, which then compensates. Returns False if it has already ended or been rejected."""
+        return await bridge(self._sync.reject, state, key, reason, tenant=tenant, session=session)
+
+
+class AsyncDeadLetters:
+    def __init__(self, app: BaseRelayer) -> None:
+        self._sync = DeadLetters(app)
+
+    find = awaited(DeadLetters.find)
+    get = awaited(DeadLetters.get)
+    replay = awaited(DeadLetters.replay)
+    discard = awaited(DeadLetters.discard)
+
+
+class AsyncPipeline:
+    """A built consumer."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    @property
+    def name(self) -> str:
+        return self._runner.name
+
+    async def deliver(self, envelope: Envelope) -> Outcome:
+        """As `Pipeline.deliver`. Cancelling it rolls the attempt back."""
+        return await bridge(self._runner.receive, envelope)
+
+
+class AsyncConsumerBuilder(BaseBuilder[AsyncSaga[Any, Any], AsyncContext]):
+    def build(self) -> AsyncPipeline:
+        """Check the settings and register the consumer. Raises `ConfigurationError`, naming the fix."""
+        return AsyncPipeline(self._build())
+
+
+class AsyncRelayer(BaseRelayer):
+    """`Relayer` for asyncio. `bind` is a URL, an `AsyncEngine` or an `async_sessionmaker`."""
+
+    _context_class = AsyncContext
+
+    def __init__(
+        self,
+        bind: str | URL | AsyncEngine | async_sessionmaker[Any],
+        *,
+        schema: str | None = None,
+        max_body_size: int = MAX_BODY_SIZE,
+        max_headers_size: int = MAX_HEADERS_SIZE,
+        inbox_retention: timedelta = INBOX_RETENTION,
+    ) -> None:
+        runtime = AsyncRuntime(bind.class_ if isinstance(bind, async_sessionmaker) else AsyncSession)
+        self._face: AsyncEngine | None = bind.kw.get("bind") if isinstance(bind, async_sessionmaker) else None
+        if isinstance(bind, AsyncEngine):
+            self._face = bind
+        super().__init__(_sync_face(bind), runtime, schema, max_body_size, max_headers_size, inbox_retention)
+        self.sagas = AsyncSagas(self)
+        self.dead_letters = AsyncDeadLetters(self)
+
+    @property
+    def engine(self) -> AsyncEngine:
+        engine = self._database.engine
+        if self._face is None or self._face.sync_engine is not engine:
+            self._face = AsyncEngine._retrieve_proxy_for_target(engine)
+        return self._face
+
+    def consumer(self, name: str) -> AsyncConsumerBuilder:
+        """Begin a consumer; end with `.build()`. Its name is stored with its messages, so keep it stable."""
+        return AsyncConsumerBuilder(self, name)
+
+    async def create_tables(self) -> None:
+        """Create whichever are missing of the library's tables and those in the states' `MetaData`."""
+        await bridge(self._create_tables)
+
+    async def run_until_idle(self) -> int:
+        """Handle everything that is due, on this task, without waiting. Returns the number of attempts."""
+        return await bridge(drain, self)
+
+    def worker(
+        self,
+        concurrency: int = 4,
+        consumers: Iterable[str] | None = None,
+        *,
+        lease: timedelta = Settings.LEASE,
+        poll_interval: timedelta = Settings.POLL_INTERVAL,
+        stop_timeout: timedelta = Settings.STOP_TIMEOUT,
+    ) -> AsyncWorker:
+        """As `Relayer.worker`, with tasks for threads."""
+        return AsyncWorker(Supervisor(self, Settings.of(concurrency, consumers, lease, poll_interval, stop_timeout)))
+
+    async def close(self) -> None:
+        """Close the connections of an engine that was made from a URL. Await it before the event loop ends."""
+        await bridge(self._database.close)
+
+
+def _sync_face(bind: Any) -> Any:
+    if not isinstance(bind, async_sessionmaker):
+        return getattr(bind, "sync_engine", bind)
+    options = dict(bind.kw)
+    options["bind"] = _sync_face(options.get("bind"))
+    options["binds"] = {key: _sync_face(engine) for key, engine in (options.get("binds") or {}).items()} or None
+    return sessionmaker(class_=options.pop("sync_session_class", None) or bind.class_.sync_session_class, **options)

@@ -1,0 +1,50 @@
+"""What async application code is written against."""
+
+from abc import abstractmethod
+from typing import cast
+
+from sqlalchemy.ext.asyncio import AsyncSession
+
+from relayer_sagas.asyncio.runtime import bridge
+from relayer_sagas.context import BaseContext
+from relayer_sagas.sagas.saga import BaseSaga, Messages, State, load_by_key
+
+
+class AsyncContext(BaseContext):
+    """One attempt at one message. Only its session is awaited: sending and the other verbs do no I/O."""
+
+    __slots__ = ()
+
+    @property
+    def session(self) -> AsyncSession:
+        """Whatever is written here commits with the message. Savepoints work; `commit`, `rollback` and `close` raise."""
+        delivery = self._delivery
+        delivery.used_session, transaction = True, delivery.transaction
+        if transaction.face is None:
+            transaction.face = delivery.consumer.runtime.face(transaction.session)
+        return cast(AsyncSession, transaction.face)
+
+
+class AsyncSaga(BaseSaga[State, Messages]):
+    """`Saga` for `AsyncRelayer`. As in any `AsyncSession`, relationships must be loaded eagerly or awaited."""
+
+    async def load(self, message: Messages, ctx: AsyncContext) -> State | None:
+        """Find the saga, by default by the message's key. Override it with any query on `ctx.session`."""
+        return cast("State | None", await bridge(load_by_key, message, ctx))
+
+    async def create(self, message: Messages, ctx: AsyncContext) -> State | None:
+        """Called when `load` found nothing. Return a new state with its key set, or None if this cannot start one."""
+        return None
+
+    @abstractmethod
+    async def transition(self, state: State, message: Messages, ctx: AsyncContext) -> None:
+        """Apply a message to an active saga. It may run more than once, but commits once."""
+
+    async def compensate(self, state: State, message: Messages, ctx: AsyncContext) -> None:
+        """After rejection, undo one applied message. They come newest first, each in a delivery of its own."""
+
+    async def on_rejected(self, state: State, ctx: AsyncContext) -> None:
+        """Called once, after the last compensation."""
+
+    async def on_late(self, state: State, message: Messages, ctx: AsyncContext) -> None:
+        """Called instead of `transition` once the saga is not active, with its row locked. It may write and send."""

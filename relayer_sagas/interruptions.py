@@ -1,0 +1,39 @@
+"""Ways to end an attempt early. They are not `Exception`s, so a handler's `except Exception` lets them pass."""
+
+from dataclasses import dataclass
+
+
+class Interruption(BaseException):
+    pass
+
+
+@dataclass(eq=False)
+class Retry(Interruption):
+    after: float | None
+
+    def __str__(self) -> str:
+        return "The handler asked for a retry."
+
+
+class DeadLetter(Interruption):
+    """Its `__cause__`, if it has one, is the error to report."""
+
+
+class Discard(Interruption):
+    pass
+
+
+class Obsolete(Discard):
+    """A timer that was cancelled or replaced, or a step of a saga that is gone. Nobody needs warning."""
+
+
+class Postpone(Interruption):
+    pass
+
+
+class Duplicate(Interruption):
+    """Found to be a repeat after admission."""
+
+
+class ClaimLost(Interruption):
+    """Another worker has the message now."""

@@ -1,0 +1,61 @@
+"""A saga's state as a pydantic model, for sagas that want no table of their own."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, PrivateAttr
+
+from relayer_sagas.errors import ConfigurationError
+from relayer_sagas.messages import check_version
+from relayer_sagas.sagas.state import SagaStatus
+
+
+@dataclass(eq=False)
+class Standing:
+    """What the row knew when the document was loaded."""
+
+    version: int = 0
+    status: SagaStatus = SagaStatus.ACTIVE
+    updated_at: datetime | None = None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Standing)  # documents compare by their fields alone
+
+    def __hash__(self) -> int:
+        return 0
+
+
+class SagaDocument(BaseModel):
+    """Declare as `class Cart(SagaDocument, name="cart")`. It is stored as JSON, by name, tenant and key.
+
+    When old documents no longer fit, raise `version=` and add `@app.upcast("cart", from_version=...)`.
+    """
+
+    __saga_name__: ClassVar[str | None] = None
+    __saga_body_version__: ClassVar[int] = 1
+    _standing: Standing = PrivateAttr(default_factory=Standing)
+
+    def __init_subclass__(cls, *, name: str | None = None, version: int = 1, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        check_version(version, f"The version of {cls.__name__}")
+        if name is not None and not isinstance(name, str):
+            raise ConfigurationError(f"The name of {cls.__name__} must be text, not {name!r}.")
+        cls.__saga_name__, cls.__saga_body_version__ = name, version
+
+    @property
+    def saga_version(self) -> int:
+        """0 for a document that has not been saved."""
+        return self._standing.version
+
+    @property
+    def saga_status(self) -> SagaStatus:
+        return self._standing.status
+
+    @property
+    def saga_updated_at(self) -> datetime | None:
+        return self._standing.updated_at
+
+    @property
+    def is_completed(self) -> bool:
+        return self.saga_status == SagaStatus.COMPLETED

@@ -1,0 +1,198 @@
+"""Saga state for plain handlers."""
+
+from contextvars import ContextVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+
+from sqlalchemy.orm.exc import StaleDataError
+
+from relayer_sagas.delivery import Delivery
+from relayer_sagas.envelope import Envelope
+from relayer_sagas.errors import ConfigurationError, DeliveryError, RelayerError
+from relayer_sagas.hooks import EnvelopeHook
+from relayer_sagas.messages import message_types
+from relayer_sagas.outcomes import Outcome
+from relayer_sagas.router import Outgoing
+from relayer_sagas.sagas.documents import SagaDocument
+from relayer_sagas.sagas.keeper import Keeper
+from relayer_sagas.sagas.kinds import DocumentKind
+from relayer_sagas.sagas.records import Role
+from relayer_sagas.sagas.state import SagaStatus
+from relayer_sagas.sagas.tracking import Creating, Loaded
+from relayer_sagas.storage.records import Row, subject_parts
+from relayer_sagas.transaction import Transaction
+
+if TYPE_CHECKING:
+    from relayer_sagas.sagas.catalog import Catalog
+
+Document = TypeVar("Document", bound=SagaDocument)
+
+_COMPLETION_ATTEMPTS = 3
+
+_current: ContextVar["SagaScope[Any] | None"] = ContextVar("relayer_saga", default=None)
+
+
+class SagaScope(Generic[Document]):
+    """One message's hold on its document. Change `state` in place, or replace it with `set_state`."""
+
+    def __init__(self, delivery: Delivery, state: Document, is_new: bool) -> None:
+        self._delivery = delivery
+        self._state = state
+        self._is_new = is_new
+        self._is_open = True
+
+    @property
+    def state(self) -> Document:
+        """For a new key, the class's defaults."""
+        return self._state
+
+    @property
+    def is_new(self) -> bool:
+        return self._is_new
+
+    def set_state(self, state: Document) -> None:
+        if type(state) is not type(self._state):
+            raise DeliveryError(f"set_state takes a {type(self._state).__name__}, not {type(state).__name__}.")
+        self._ask(_Intent(self, state))
+        self._state = state
+
+    def complete(self) -> None:
+        """End the saga. Later messages for its key run with no scope."""
+        self._ask(_Intent(self, None))
+
+    def _ask(self, intent: "_Intent") -> None:
+        if not self._is_open:
+            raise DeliveryError("This saga scope has ended with its message.")
+        if any((earlier.state is None) != (intent.state is None) for earlier in self._intents()):
+            error = DeliveryError("set_state() and complete() cannot both be called for one message. Call one of them.")
+            self._delivery.transaction.fail(error)
+        self._delivery.add([intent])
+
+    def _intents(self) -> list["_Intent"]:
+        return [each for each in self._delivery.transaction.effects if type(each) is _Intent and each.scope is self]
+
+
+class _Intent:
+    """A new state, or None for completion. It is an effect, so that a savepoint can take it back."""
+
+    def __init__(self, scope: SagaScope[Any], state: SagaDocument | None) -> None:
+        self.scope = scope
+        self.state = state
+
+
+@overload
+def current_saga() -> SagaScope[Any] | None: ...
+@overload
+def current_saga(document: type[Document], /) -> SagaScope[Document] | None: ...
+def current_saga(document: type[Any] | None = None, /) -> SagaScope[Any] | None:
+    """The scope that a `SagaHook` gives this message: None with no key, an unmapped type or a completed saga.
+
+    Name the document's class to have the scope typed; it is then None for any other document.
+    """
+    scope = _current.get()
+    if scope is None or not scope._is_open or (document is not None and not isinstance(scope.state, document)):
+        return None
+    return scope
+
+
+class SagaHook(EnvelopeHook):
+    """Gives a consumer's plain handlers a document for each key of these messages, through `current_saga()`."""
+
+    def __init__(self, document: type[SagaDocument], messages: object) -> None:
+        if not (isinstance(document, type) and issubclass(document, SagaDocument)):
+            raise ConfigurationError(f"SagaHook takes a SagaDocument subclass, not {document!r}.")
+        if required := [name for name, field in document.model_fields.items() if field.is_required()]:
+            raise ConfigurationError(
+                f"A new {document.__name__} starts from its defaults, so give one to: {', '.join(required)}."
+            )
+        self.document = document
+        self.types = message_types(messages)
+
+    def before_dispatch(self, envelope: Envelope, ctx: Any) -> None:
+        delivery: Delivery | None = ctx and ctx._delivery
+        owner = delivery and delivery.consumer.owners.get(envelope.type)
+        if delivery and isinstance(owner, HookKeeper) and owner.hook is self:
+            _current.set(owner.open(delivery))
+
+    def abandon_scope(self, envelope: Envelope, ctx: Any) -> None:
+        if (scope := _current.get()) and ctx and scope._delivery is ctx._delivery:
+            scope._is_open = False
+
+
+class HookKeeper(Keeper):
+    """A `SagaHook` in one application."""
+
+    kind: DocumentKind
+    is_keyed = True
+
+    def __init__(self, hook: SagaHook, catalog: "Catalog") -> None:
+        super().__init__(catalog.kind_of(hook.document))
+        self.hook = hook
+        self.types = hook.types
+
+    def open(self, delivery: Delivery) -> SagaScope[Any] | None:
+        key = self.key_of(delivery, delivery.message)
+        if key is None:
+            return None
+        loaded = self.find(delivery, key, delivery.envelope.tenant)
+        if loaded is not None:
+            self.refuse_repeat(delivery, loaded)
+            if loaded.row.saga_status != SagaStatus.ACTIVE:
+                return None
+        state = loaded.state if loaded else self.hook.document()
+        scope = SagaScope(delivery, state, is_new=loaded is None)
+        delivery.correlation_id = subject_parts(self.kind.locate(key, delivery.envelope.tenant)[0])[2]
+        start, before = len(delivery.transaction.effects), self.kind.codec.encode(state)
+        delivery.savers.append(partial(self._close, scope, key, loaded, state, before, start))
+        return scope
+
+    def reject(self, delivery: Delivery, reason: str) -> bool:
+        return False
+
+    def skip(self, transaction: Transaction, row: Row) -> None:
+        pass
+
+    def _close(
+        self, scope: SagaScope[Any], key: str, loaded: Loaded | None, state: SagaDocument, before: bytes, start: int
+    ) -> None:
+        """Saved with the handler's own work, not as an after-hook, so that no hook policy can drop it."""
+        delivery, transaction = scope._delivery, scope._delivery.transaction
+        scope._is_open = False
+        intents, effects = scope._intents(), transaction.effects[start:]
+        completes = bool(intents) and intents[-1].state is None
+        is_set = bool(intents) and not completes
+        state = intents[-1].state or state if is_set else state
+        is_changed = self.kind.codec.encode(state) != before or (is_set and loaded is None)
+        sends = any(type(effect) is Outgoing for effect in effects)
+        if not (is_changed or sends or completes):
+            return
+        if loaded is None:
+            Creating(transaction, self.kind)
+            row = self.kind.new_row(state, transaction.session, transaction.database, key, delivery.envelope.tenant)
+            transaction.session.add(row)
+            loaded = self.watch(delivery, row, state, self.kind.subject_of(row))
+        elif not (is_changed or sends or delivery.used_session):
+            return self._complete(delivery, loaded)
+        loaded.state = state
+        self.save(delivery, loaded, SagaStatus.COMPLETED if completes else SagaStatus.ACTIVE)
+        self.record(delivery, loaded, Role.HANDLER, Outcome.APPLIED, effects)
+
+    def _complete(self, delivery: Delivery, loaded: Loaded) -> None:
+        """Nothing else was decided from the state that was read, so a newer one may be completed just as well."""
+        transaction = delivery.transaction
+        for _ in range(_COMPLETION_ATTEMPTS):
+            try:
+                with transaction.session.begin_nested():
+                    self.save(delivery, loaded, SagaStatus.COMPLETED)
+                    self.record(delivery, loaded, Role.HANDLER, Outcome.APPLIED, ())
+                return
+            except StaleDataError:
+                transaction.trackers.remove(loaded)
+                transaction.session.expunge(loaded.row)
+            newer = self.find_subject(delivery, loaded.subject)
+            if newer is None or newer.row.saga_status != SagaStatus.ACTIVE:
+                return
+            loaded = newer
+        raise RelayerError(
+            f"The {self.kind.name!r} document changed under each of {_COMPLETION_ATTEMPTS} attempts to complete it."
+        )

@@ -1,0 +1,45 @@
+"""A saga's history as applications read it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from relayer_sagas.envelope import Envelope
+from relayer_sagas.outcomes import Outcome
+from relayer_sagas.sagas.state import SagaStatus
+
+
+class Role(StrEnum):
+    """What a history entry is a record of."""
+
+    MESSAGE = "message"  # a message that a Saga saw
+    HANDLER = "handler"  # a message with which a plain handler changed a document
+    COMPENSATION = "compensation"  # the undoing of an earlier entry's message
+    REJECTION = "rejection"  # the end of the compensation
+
+
+class Sent(NamedTuple):
+    id: str
+    type: str
+
+
+@dataclass(frozen=True)
+class HistoryEntry:
+    sequence: int
+    envelope: Envelope
+    consumer: str
+    role: Role
+    outcome: Outcome
+    status: SagaStatus  # the saga's, afterwards
+    reason: str | None  # of the rejection that this entry made or is part of
+    sent: tuple[Sent, ...]  # timeouts too
+    time: datetime
+    _decode: Callable[[Envelope], Any] = field(repr=False, compare=False)
+
+    @cached_property
+    def message(self) -> Any:
+        """The typed message, lifted to today's version. Raises if this code cannot read it; `envelope` has the bytes."""
+        return self._decode(self.envelope)

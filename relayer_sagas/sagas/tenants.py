@@ -1,0 +1,25 @@
+"""Keeping a delivery from seeing other tenants' sagas."""
+
+from sqlalchemy import event
+from sqlalchemy.orm import ORMExecuteState, with_loader_criteria
+
+from relayer_sagas.delivery import Delivery
+from relayer_sagas.sagas.state import TenantSagaState
+
+_TENANT = "relayer_tenant"
+
+
+def filter_by_tenant(delivery: Delivery) -> None:
+    """From now on, the session's ORM statements match only the envelope's tenant in any `TenantSagaState`."""
+    session = delivery.transaction.session
+    if _TENANT not in session.info:
+        event.listen(session, "do_orm_execute", _add_criteria)
+    session.info[_TENANT] = delivery.envelope.tenant
+
+
+def _add_criteria(execution: ORMExecuteState) -> None:
+    tenant = execution.session.info[_TENANT]
+    is_query = execution.is_select or execution.is_update or execution.is_delete
+    if tenant is not None and is_query and execution.is_orm_statement and not execution.is_column_load:
+        criteria = with_loader_criteria(TenantSagaState, lambda cls: cls.tenant_id == tenant, include_aliases=True)
+        execution.statement = execution.statement.options(criteria)

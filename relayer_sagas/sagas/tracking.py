@@ -1,0 +1,113 @@
+"""Holding a state to the version that was first loaded, through flushes, savepoints and refreshes."""
+
+from copy import deepcopy
+from typing import Any
+
+from sqlalchemy import ARRAY, JSON
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm.attributes import flag_modified, instance_state
+
+from relayer_sagas.sagas.kinds import Kind
+from relayer_sagas.storage.connection import is_unique_violation
+from relayer_sagas.transaction import ConflictError, Transaction
+
+
+class Loaded:
+    """A state in a transaction. The ORM checks the version that it last read, which a reload replaces; this does not."""
+
+    def __init__(self, transaction: Transaction, kind: Kind, row: Any, state: Any, subject: str) -> None:
+        self.transaction = transaction
+        self.kind = kind
+        self.row = row
+        self.state = state
+        self.subject = subject
+        self.expected = row.__dict__.get(kind.version_attribute) if instance_state(row).has_identity else None
+        self._version_before: object = None
+        self._snapshots = self._snapshot() if kind.mutable_attributes else {}
+        transaction.trackers.append(self)
+
+    def before_flush(self) -> None:
+        row, attribute = self.row, self.kind.version_attribute
+        for name in self.edited_in_place():
+            flag_modified(row, name)
+        instance = instance_state(row)
+        if instance.modified and instance.persistent:
+            if attribute not in row.__dict__:
+                with self.transaction.session.no_autoflush:
+                    self.transaction.session.refresh(row, [attribute])
+            self._require(row.__dict__[attribute])
+        self._version_before = row.__dict__.get(attribute)
+
+    def after_flush(self) -> None:
+        version = self.row.__dict__.get(self.kind.version_attribute)
+        if version is not None and version != self._version_before:  # this flush wrote it, and holds its lock
+            if self.expected is not None:
+                self._require(self._version_before)
+            self.expected = version
+        if self.kind.mutable_attributes:
+            self._snapshots = self._snapshot()
+
+    def lost_race(self, error: IntegrityError) -> bool:
+        return False
+
+    def mark(self) -> Any:
+        return self.expected, None if self.state is self.row else deepcopy(self.state.__dict__)
+
+    def restore(self, mark: Any) -> None:
+        self.expected, fields = mark
+        if fields is not None:
+            self.state.__dict__.update(fields)
+        elif edited := self.edited_in_place():
+            self.transaction.session.expire(self.row, edited)
+
+    def edited_in_place(self) -> list[str]:
+        """A value that was reloaded since its snapshot counts as edited, because nothing says otherwise."""
+        values, edited = self.row.__dict__, []
+        for name in self.kind.mutable_attributes:
+            if (value := values.get(name)) is not None:
+                seen, text, copy = self._snapshots.get(name, (None, None, None))
+                if value is not seen or repr(value) != text or (copy is not None and copy != value):
+                    edited.append(name)
+        return edited
+
+    def _snapshot(self) -> dict[str, tuple[object, str, object]]:
+        # repr tells 1 from True, as == does not; a custom type's objects may not show their contents in theirs.
+        values, columns, snapshots = self.row.__dict__, instance_state(self.row).mapper.columns, {}
+        for name in self.kind.mutable_attributes:
+            if (value := values.get(name)) is not None:
+                is_plain = isinstance(columns[name].type, JSON | ARRAY)
+                snapshots[name] = (value, repr(value), None if is_plain else deepcopy(value))
+        return snapshots
+
+    def _require(self, version: object) -> None:
+        if version != self.expected:
+            message = f"{self.kind.cls.__name__} was at version {self.expected} when loaded, and is now at {version}."
+            self.transaction.fail(ConflictError(message))
+
+
+class Creating:
+    """Tells a lost race to insert a state from a unique violation elsewhere. It is in place before `create` runs."""
+
+    def __init__(self, transaction: Transaction, kind: Kind) -> None:
+        self._transaction = transaction
+        self._kind = kind
+        transaction.trackers.append(self)
+
+    def lost_race(self, error: IntegrityError) -> bool:
+        database = self._transaction.database
+        table: Any = self._kind.mapper(database).base_mapper.local_table
+        name = database.engine.dialect.identifier_preparer.quote(table.name)
+        head = (error.statement or "").partition(" (")[0]
+        return is_unique_violation(error.orig) and "INSERT INTO " in head and head.endswith((f" {name}", f".{name}"))
+
+    def before_flush(self) -> None:
+        pass
+
+    def after_flush(self) -> None:
+        pass
+
+    def mark(self) -> None:
+        pass
+
+    def restore(self, mark: Any) -> None:
+        pass

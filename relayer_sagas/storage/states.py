@@ -1,0 +1,58 @@
+"""Loading and locking the rows that hold sagas' states."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from sqlalchemy import ColumnElement, Executable, bindparam, literal_column, select, tuple_
+from sqlalchemy.orm import Mapper, Session
+
+Identity = tuple[Any, ...]
+
+_REFRESH = {"populate_existing": True}
+
+
+def load(session: Session, mapper: Mapper[Any], identity: Identity, *, refresh: bool = False) -> Any:
+    # Session.get() builds its statement anew each time, which costs about as much as running it.
+    result = session.execute(_load(mapper), _values(identity), execution_options=_REFRESH if refresh else {})
+    return result.unique().scalar_one_or_none()
+
+
+def load_many(session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> Sequence[Any]:
+    return session.scalars(select(mapper).where(_among(mapper, identities))).unique().all()
+
+
+def lock(session: Session, mapper: Mapper[Any], identity: Identity) -> None:
+    """In a statement of its own: one that also loaded would return the row as it is after the wait for the lock,
+    but its joined children as they were before."""
+    session.execute(_lock(mapper), _values(identity), bind_arguments={"mapper": mapper})
+
+
+def lock_many(session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> None:
+    locking = select(*mapper.primary_key).where(_among(mapper, identities)).order_by(*mapper.primary_key)
+    session.execute(locking.with_for_update(key_share=True), bind_arguments={"mapper": mapper})
+
+
+def _values(identity: Identity) -> dict[str, Any]:
+    return {f"key_{index}": value for index, value in enumerate(identity)}
+
+
+def _is_identified(mapper: Mapper[Any]) -> list[ColumnElement[bool]]:
+    return [column == bindparam(f"key_{index}") for index, column in enumerate(mapper.primary_key)]
+
+
+def _among(mapper: Mapper[Any], identities: Sequence[Identity]) -> ColumnElement[bool]:
+    if len(mapper.primary_key) == 1:
+        return mapper.primary_key[0].in_([identity[0] for identity in identities])
+    return tuple_(*mapper.primary_key).in_(identities)
+
+
+@lru_cache(maxsize=512)
+def _load(mapper: Mapper[Any]) -> Executable:
+    return select(mapper).where(*_is_identified(mapper))
+
+
+@lru_cache(maxsize=512)
+def _lock(mapper: Mapper[Any]) -> Executable:
+    # FOR NO KEY UPDATE is what an UPDATE takes; it does not wait for those who only insert a child row.
+    return select(literal_column("1")).where(*_is_identified(mapper)).with_for_update(key_share=True)

@@ -1,0 +1,1 @@
+"""The loop around the pipeline: claiming, running, watching and stopping. Internal."""

@@ -1,0 +1,137 @@
+"""The rows that a worker has claimed and not yet started, and whose turn it is to claim more."""
+
+import threading
+from collections.abc import Mapping
+from time import monotonic
+
+from relayer_sagas.runtime import Event
+from relayer_sagas.storage import claims
+from relayer_sagas.storage.link import Link
+from relayer_sagas.storage.records import Row
+from relayer_sagas.worker.settings import Processor
+
+# A claim is for about this much work, so that quick handlers share its cost and slow ones leave the rest to others.
+_CLAIM_SECONDS = 0.25
+_LARGEST_CLAIM = 128
+_MOST_WAITING = 256  # rows that wait for a busy saga do not stop the claiming of others until there are this many
+
+
+class Backlog:
+    def __init__(self, processors: Mapping[str, Processor], concurrency: int, lease: float) -> None:
+        self.processors = processors
+        self.is_deep = False  # whether the last claim left more behind
+        self._concurrency = concurrency
+        self._lease = lease
+        self._lock = threading.Lock()
+        self._waiting: dict[Row, float] = {}  # in order, each with when it was claimed
+        self._returned: list[Row] = []
+        self._busy: set[str] = set()
+        self._has_suspect = False
+        self._is_wanted = True
+        self._is_claiming = False
+        self._idle: list[Event] = []
+        self._turn = 0
+        self._seconds_each = _CLAIM_SECONDS
+
+    def want(self) -> None:
+        """There may be something to claim."""
+        with self._lock:
+            self._is_wanted = True
+            if not self._is_claiming:
+                self._wake_one()
+
+    def next(self, wake_up: Event | None) -> list[Row] | bool:
+        """Rows to process, or True if the caller must now `claim`, or False if it should wait for `wake_up`."""
+        with self._lock:
+            if wake_up in self._idle:
+                self._idle.remove(wake_up)
+            rows = self._take()
+            may_claim = self._is_wanted and not self._is_claiming and len(self._waiting) < _MOST_WAITING
+            if rows:
+                if may_claim or any(self._is_free(row) for row in self._waiting):
+                    self._wake_one()
+                return rows
+            if may_claim:
+                self._is_wanted, self._is_claiming = False, True
+                return True
+            if wake_up is not None:
+                wake_up.clear()
+                self._idle.append(wake_up)
+            return False
+
+    def claim(self, link: Link) -> None:
+        size = int(self._concurrency * _CLAIM_SECONDS / self._seconds_each)
+        size = max(self._concurrency, min(size, _LARGEST_CLAIM))
+        # Rotated, because the first in turn are served first when there are more consumers than rows to claim.
+        self._turn += 1
+        names = list(self.processors)
+        first = self._turn % len(names) if names else 0
+        quotas = {name: max(size, self.processors[name].batch_size) for name in names[first:] + names[:first]}
+        rows: list[Row] = []
+        found = size
+        try:
+            rows, found = claims.claim_due(link, quotas, max(quotas.values(), default=0), self._lease)
+        finally:
+            with self._lock:
+                self._waiting.update(dict.fromkeys(rows, monotonic()))
+                self._is_claiming = False
+                self.is_deep = found >= size
+                self._is_wanted = self._is_wanted or self.is_deep
+
+    def finish(self, rows: list[Row], subjects: set[str], seconds: float) -> None:
+        with self._lock:
+            self._busy -= subjects
+            if rows[0].starts is not None:
+                self._has_suspect = False
+            self._seconds_each += (max(seconds / len(rows), 1e-6) - self._seconds_each) * 0.3
+            self._is_wanted = True  # it may have sent, or woken, something
+
+    def give_back(self, rows: list[Row]) -> None:
+        with self._lock:
+            self._returned += rows
+
+    def expire(self, age: float) -> bool:
+        """Give back the rows that have waited this long. Returns whether any are to be released."""
+        with self._lock:
+            before = monotonic() - age
+            for row in [row for row, claimed_at in self._waiting.items() if claimed_at <= before]:
+                del self._waiting[row]
+                self._returned.append(row)
+            return bool(self._returned)
+
+    def take_returned(self) -> list[Row]:
+        with self._lock:
+            rows, self._returned = self._returned, []
+            return rows
+
+    def wake_all(self) -> None:
+        with self._lock:
+            while self._idle:
+                self._wake_one()
+
+    def _wake_one(self) -> None:
+        if self._idle:
+            self._idle.pop().set()
+
+    def _is_free(self, row: Row) -> bool:
+        # Rows that may have killed a worker run one at a time, so that a death is laid to the right one.
+        return row.subject not in self._busy and not (self._has_suspect and row.starts is not None)
+
+    def _take(self) -> list[Row]:
+        first = next((row for row in self._waiting if self._is_free(row)), None)
+        if first is None:
+            return []
+        rows, size = [first], self.processors[first.consumer].batch_size
+        if first.starts is not None:
+            self._has_suspect = True
+        elif size > 1:
+            fellows = (row for row in self._waiting if row.consumer == first.consumer and row.starts is None)
+            rows = [row for row in fellows if self._is_free(row)][:size]
+        for row in rows:
+            del self._waiting[row]
+        self._busy |= subjects_of(rows)
+        return rows
+
+
+def subjects_of(rows: list[Row]) -> set[str]:
+    return {row.subject for row in rows if row.subject is not None}

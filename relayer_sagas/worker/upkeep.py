@@ -1,0 +1,141 @@
+"""A worker's database work beside its deliveries, on two connections that are not from the application's pool."""
+
+import logging
+import threading
+from collections.abc import Iterable
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from relayer_sagas.errors import DatabaseUnavailableError
+from relayer_sagas.storage import activity, inbox, notifications, outbox
+from relayer_sagas.storage.connection import WatchedConnection
+from relayer_sagas.storage.link import Link
+
+if TYPE_CHECKING:
+    from relayer_sagas.worker.supervisor import Supervisor
+
+logger = logging.getLogger("relayer_sagas")
+
+_PURGE_SECONDS = 60.0
+_PURGE_ROWS = 1000
+_LISTEN_SECONDS = 5.0
+_PAUSE_SECONDS = 0.5
+
+
+class Housekeeper:
+    """Releases claims, passes notifications on, checks on quiet connections and purges the inbox."""
+
+    def __init__(self, worker: "Supervisor") -> None:
+        self.link = Link(worker.database, worker.side_engine)
+        self._worker = worker
+        self._wake_up = worker.runtime.event()
+        self._lock = threading.Lock()
+        self._announced: set[str] = set()
+        self._quiet: dict[WatchedConnection, float] = {}
+        self._purge_at = 0.0
+        self._is_ending = False
+        self.job = worker.runtime.spawn(self._run, "relayer-housekeeper")
+
+    def wake(self) -> None:
+        self._wake_up.set()
+
+    def announce(self, consumers: Iterable[str]) -> None:
+        with self._lock:
+            self._announced.update(consumers)
+        self.wake()
+
+    def check_on(self, connection: WatchedConnection, waiting_since: float) -> None:
+        with self._lock:
+            self._quiet[connection] = waiting_since
+        self.wake()
+
+    def end(self) -> None:
+        """Make one last round."""
+        self._is_ending = True
+        self.wake()
+
+    def _run(self) -> None:
+        with self.link:
+            while True:
+                is_last = self._is_ending
+                self._wake_up.clear()
+                try:
+                    self._round()
+                    pause = self._purge_at - monotonic()
+                except Exception as error:
+                    if not isinstance(error, DatabaseUnavailableError):
+                        logger.exception("The worker's upkeep failed, and is tried again shortly.")
+                    self.link.release()
+                    self._purge_at, pause = monotonic() + _PURGE_SECONDS, _PAUSE_SECONDS
+                if is_last:
+                    return
+                if not self._is_ending:
+                    self._wake_up.wait(max(pause, 0.01))
+
+    def _round(self) -> None:
+        worker, database = self._worker, self._worker.database
+        with self._lock:
+            announced, self._announced = self._announced, set()
+            quiet, self._quiet = self._quiet, {}
+        for watched, since in quiet.items():
+            self._check_on(watched, since)
+        if returned := worker.backlog.take_returned():
+            try:
+                with self.link.transaction() as connection:
+                    outbox.release(database, connection, returned)
+            except DatabaseUnavailableError:
+                worker.backlog.give_back(returned)
+                raise
+            announced.update(row.consumer for row in returned)
+            worker.backlog.want()
+        if announced and database.is_postgres:
+            with self.link.transaction() as connection:
+                notifications.notify(database, connection, announced)
+        if worker.is_stopping:
+            self._purge_at = monotonic() + _PURGE_SECONDS
+        elif monotonic() >= self._purge_at:
+            with self.link.transaction() as connection:
+                before = database.now(connection) - worker.app._inbox_retention
+                is_done = inbox.purge(database, connection, before, _PURGE_ROWS) < _PURGE_ROWS
+            self._purge_at = monotonic() + (_PURGE_SECONDS if is_done else 0.0)
+
+    def _check_on(self, watched: WatchedConnection, since: float) -> None:
+        """A slow statement and a dead line look the same from the client. The server knows which it is."""
+        backend = watched.backend
+        if backend is None:
+            return
+        try:
+            with self.link.transaction() as connection:
+                if activity.is_working(connection, backend) or watched.waiting_since != since:
+                    return
+                watched.sever(silent=True)
+                activity.terminate(connection, backend)
+        except DatabaseUnavailableError:
+            # Perhaps it was this connection that went silent with the other; a new one is tried next.
+            self.check_on(watched, since)
+            raise
+
+
+class Listener:
+    """Hears PostgreSQL's notifications. Without them the worker is as correct, and only waits for its next poll."""
+
+    def __init__(self, worker: "Supervisor") -> None:
+        self.link = Link(worker.database, worker.side_engine)
+        self._worker = worker
+        self.job = worker.runtime.spawn(self._run, "relayer-listener")
+
+    def _run(self) -> None:
+        worker = self._worker
+        while not worker.is_stopping:
+            try:
+                if not notifications.can_listen(self.link):
+                    return
+                while not worker.is_stopping:
+                    notifications.listen(self.link, worker.runtime, worker.hear, _LISTEN_SECONDS)
+            except Exception as error:
+                logger.debug("Not listening for notifications for now; polling goes on. %r", error)
+            finally:
+                if self.link.connection:
+                    self.link.connection.severed = True  # it must not go back to a pool still listening
+                self.link.release()
+            worker.stopped.wait(_PAUSE_SECONDS)
