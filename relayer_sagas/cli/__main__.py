@@ -1,0 +1,4 @@
+from relayer_sagas.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="relayer-sagas")
