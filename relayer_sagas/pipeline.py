@@ -38,6 +38,8 @@ class _Failed(Exception):
 class Runner:
     """Runs one consumer's deliveries. Under asyncio it runs in a greenlet."""
 
+    is_paused = False
+
     def __init__(self, consumer: Consumer) -> None:
         self.consumer = consumer
         self.name = consumer.name

@@ -64,13 +64,14 @@ class Backlog:
         size = max(self._concurrency, min(size, _LARGEST_CLAIM))
         # Rotated, because the first in turn are served first when there are more consumers than rows to claim.
         self._turn += 1
-        names = list(self.processors)
+        names = [name for name, each in self.processors.items() if not each.is_paused]
         first = self._turn % len(names) if names else 0
         quotas = {name: max(size, self.processors[name].batch_size) for name in names[first:] + names[:first]}
         rows: list[Row] = []
-        found = size
+        found = size if quotas else 0
         try:
-            rows, found = claims.claim_due(link, quotas, max(quotas.values(), default=0), self._lease)
+            if quotas:
+                rows, found = claims.claim_due(link, quotas, max(quotas.values()), self._lease)
         finally:
             with self._lock:
                 self._waiting.update(dict.fromkeys(rows, monotonic()))

@@ -29,6 +29,10 @@ class Processor(Protocol):
     def batch_size(self) -> int:
         """How many rows `process` takes at once."""
 
+    @property
+    def is_paused(self) -> bool:
+        """While true, none of its rows are claimed."""
+
     def process(self, link: Link, rows: Sequence[Row], lease: float) -> Sequence[Outcome | None]:
         """Handle claimed rows; None stands for one that was not. On `DatabaseUnavailableError` the claims go back."""
 
