@@ -1,0 +1,1 @@
+"""Whole applications, to run from the root of this repository."""
