@@ -77,7 +77,7 @@ def shared_server():
     if url := os.environ.get("RELAYER_TEST_POSTGRES_URL"):
         yield with_parts(url, drivername="postgresql+psycopg")
     elif "RELAYER_TEST_POSTGRES_BIN" not in os.environ and docker_answers():
-        from testcontainers.postgres import PostgresContainer
+        from testcontainers.community.postgres import PostgresContainer
 
         with PostgresContainer("postgres:17", driver="psycopg") as container:
             yield container.get_connection_url()
