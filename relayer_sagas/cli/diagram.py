@@ -1,0 +1,66 @@
+"""The `diagram` command."""
+
+import click
+
+from relayer_sagas.app import BaseRelayer
+from relayer_sagas.cli.loading import pass_app, run_blocking
+from relayer_sagas.errors import ConfigurationError
+from relayer_sagas.sagas import diagram_history
+from relayer_sagas.sagas.diagram_graph import SagaGraph
+from relayer_sagas.sagas.kinds import Kind
+
+_FORMATS = {"mermaid": SagaGraph.mermaid, "dot": SagaGraph.dot, "svg": SagaGraph.svg}
+
+
+@click.command()
+@click.argument("name", required=False)
+@click.option("--format", "format_", type=click.Choice(list(_FORMATS)), default="mermaid", show_default=True)
+@click.option("--declared", is_flag=True, help="Only the declaration. This needs no database.")
+@click.option("--observed", is_flag=True, help="Only history, as if nothing were declared.")
+@click.option(
+    "--sample",
+    type=click.IntRange(1, 10**9),
+    default=diagram_history.SAMPLE,
+    show_default=True,
+    metavar="N",
+    help="Read the history of at most this many sagas.",
+)
+@pass_app
+def diagram(app: BaseRelayer, name: str | None, format_: str, declared: bool, observed: bool, sample: int) -> None:
+    """Draw a saga's process, as declared and as observed in history.
+
+    Without NAME, every saga is drawn in turn. Where the two differ is marked, and listed in comments at the top.
+    """
+    if declared and observed:
+        raise click.UsageError("Give --declared or --observed, or neither to have both.")
+    kinds = _chosen(app, name)
+    if len(kinds) > 1 and format_ == "svg":
+        raise ConfigurationError(f"A picture shows one saga. Name one of: {_names(kinds)}.")
+    if declared:
+        graphs = [graph for kind in kinds if (graph := diagram_history.declared(app, kind)).is_declared]
+        if not graphs:
+            raise ConfigurationError(
+                f"No diagram is declared for {_names(kinds)}. Set 'diagram = Diagram()...' on the Saga class, "
+                "or leave out --declared to draw it from history."
+            )
+    else:
+        graphs = run_blocking(
+            app, lambda: [diagram_history.observe(app, kind, sample, use_declaration=not observed) for kind in kinds]
+        )
+    # As bytes, since all three formats are UTF-8 whatever the terminal's encoding is.
+    click.echo("\n".join(map(_FORMATS[format_], graphs)).encode(), nl=False)
+
+
+def _chosen(app: BaseRelayer, name: str | None) -> list[Kind]:
+    kinds = list({kind.name: kind for kind in app._sagas.kinds.values()}.values())
+    if not kinds:
+        raise ConfigurationError("This application has no sagas, so there is no process to draw.")
+    if name is None:
+        return kinds
+    if kind := app._sagas.named(name):
+        return [kind]
+    raise ConfigurationError(f"There is no saga named {name!r}. Name one of: {_names(kinds)}.")
+
+
+def _names(kinds: list[Kind]) -> str:
+    return ", ".join(kind.name for kind in kinds)
