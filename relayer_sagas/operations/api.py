@@ -1,0 +1,211 @@
+"""`Operations` and its awaited twin."""
+
+import asyncio
+from collections.abc import Callable, Collection, Coroutine
+from datetime import timedelta
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from relayer_sagas.app import BaseRelayer
+from relayer_sagas.dead_letters import DeadLetter, DeadLetters
+from relayer_sagas.durations import seconds
+from relayer_sagas.errors import ConfigurationError, MessageError
+from relayer_sagas.operations import dead_letters, health, sagas
+from relayer_sagas.operations.check import Check
+from relayer_sagas.operations.purge import Purge
+from relayer_sagas.operations.records import (
+    BulkResult,
+    CheckReport,
+    DeadLetterFilter,
+    DeadLetterGroup,
+    DeadLetterSummary,
+    Health,
+    Page,
+    Progress,
+    PurgeReport,
+    QueueStatus,
+    SagaCounts,
+    SagaDetail,
+    SagaSummary,
+)
+from relayer_sagas.operations.values import ago
+from relayer_sagas.storage.link import Link
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_ALL = DeadLetterFilter()
+
+
+def _quietly(what: str, done: int) -> None:
+    pass
+
+
+class Operations:
+    """What the commands and the console do, for a `Relayer`.
+
+    A saga's `name` is its table's or document's, or its class's. A value that cannot be used raises `MessageError`.
+    """
+
+    def __init__(self, app: BaseRelayer) -> None:
+        if not isinstance(app, BaseRelayer) or app._runtime.is_async:
+            raise ConfigurationError("Operations takes a Relayer. For an AsyncRelayer, use AsyncOperations.")
+        self._app = app
+
+    @classmethod
+    def _of_either(cls, app: BaseRelayer) -> Self:
+        """For an `AsyncRelayer`, its methods must be called through the greenlet bridge."""
+        operations = cls.__new__(cls)
+        operations._app = app
+        return operations
+
+    @property
+    def saga_names(self) -> tuple[str, ...]:
+        return tuple(kind.name for kind in sagas.kinds_of(self._app))
+
+    def status(self) -> tuple[QueueStatus, ...]:
+        """Every consumer and route, then any other name that has messages stored."""
+        return health.status(self._app)
+
+    def health(self, *, max_due_age: timedelta | None = None) -> Health:
+        """The database, and the workers running in this process. An outage is a problem in the result, not an error."""
+        if max_due_age is not None:
+            seconds(max_due_age, "max_due_age", error=MessageError)
+        return health.health(self._app, max_due_age)
+
+    def saga_counts(self) -> tuple[SagaCounts, ...]:
+        """It reads every saga's row."""
+        return sagas.count(self._app)
+
+    def sagas(
+        self,
+        name: str,
+        *,
+        key: object = None,
+        status: str | None = None,
+        idle_for: timedelta | None = None,
+        tenant: str | None = None,
+        after: str | None = None,
+        limit: int = 50,
+    ) -> Page[SagaSummary]:
+        """Those that match every filter given, in the order of their primary key."""
+        kind = sagas.kind_named(self._app, name)
+        return sagas.search(
+            self._app, kind, key=key, status=status, idle_for=idle_for, tenant=tenant, after=after, limit=limit
+        )
+
+    def find_sagas(self, key: object, *, tenant: str | None = None, limit: int = 50) -> tuple[SagaSummary, ...]:
+        """The sagas of any name, and unless one is given of any tenant, that have this key."""
+        return sagas.find(self._app, key, tenant, limit)
+
+    def saga(
+        self, name: str, key: object, *, tenant: str | None = None, before: int | None = None, limit: int = 100
+    ) -> SagaDetail:
+        """Its state, its last `limit` history entries, and what it waits for. Raises `SagaNotFoundError`."""
+        return sagas.detail(self._app, sagas.kind_named(self._app, name), key, tenant, before, limit)
+
+    def reject(self, name: str, key: object, reason: str, *, tenant: str | None = None) -> bool:
+        """Reject an active saga, which then compensates. Returns False if it is not active."""
+        return sagas.reject(self._app, sagas.kind_named(self._app, name), key, reason, tenant)
+
+    def dead_letter_groups(self, which: DeadLetterFilter = _ALL, *, limit: int = 100) -> tuple[DeadLetterGroup, ...]:
+        """By consumer, message type and error class, largest first."""
+        return dead_letters.groups(self._app, which, limit)
+
+    def dead_letters(
+        self, which: DeadLetterFilter = _ALL, *, after: int | str | None = None, limit: int = 50
+    ) -> Page[DeadLetterSummary]:
+        """In the order of their ids, which is the order of sending."""
+        return dead_letters.page(self._app, which, after, limit)
+
+    def dead_letter(self, id: int | str) -> DeadLetter:
+        """With its envelope and traceback. Raises `DeadLetterNotFoundError`."""
+        return DeadLetters(self._app).get(id)
+
+    def replay(self, which: DeadLetterFilter, *, dry_run: bool = False, progress: Progress = _quietly) -> BulkResult:
+        """Queue the matching dead letters again, each once. It commits in batches, and may be stopped and run again."""
+        return dead_letters.count(self._app, which) if dry_run else dead_letters.replay(self._app, which, progress)
+
+    def discard(self, which: DeadLetterFilter, *, dry_run: bool = False, progress: Progress = _quietly) -> BulkResult:
+        """Drop the matching dead letters for good, logging each. What waited behind them goes on."""
+        return dead_letters.count(self._app, which) if dry_run else dead_letters.discard(self._app, which, progress)
+
+    def check(self, *, progress: Progress = _quietly) -> CheckReport:
+        """Decode, with this code, whatever is stored and may still be needed. It changes nothing."""
+        with Link(self._app._database) as link:
+            return Check(self._app, link, progress).run()
+
+    def purge(
+        self,
+        *,
+        inbox: timedelta | None = None,
+        ended_sagas: timedelta | None = None,
+        names: Collection[str] | None = None,
+        dead_letters: timedelta | None = None,
+        dry_run: bool = False,
+        progress: Progress = _quietly,
+    ) -> PurgeReport:
+        """Delete what is older than these ages. `inbox` defaults to the application's retention; the others to never.
+
+        An ended saga goes with its history, and its key can then start again. `names` limits which sagas.
+        """
+        app = self._app
+        if names is not None and ended_sagas is None:
+            raise MessageError("Sagas were named, but no age was given from which ended ones are purged.")
+        names = [names] if isinstance(names, str) else names
+        kinds = sagas.kinds_of(app) if names is None else dict.fromkeys(sagas.kind_named(app, name) for name in names)
+        with app._transaction(write=False) as connection:
+            now = app._database.now(connection)
+        ages = {"inbox": app._inbox_retention if inbox is None else inbox, "ended_sagas": ended_sagas}
+        ages["dead_letters"] = dead_letters
+        before = {
+            name: ago(now, seconds(age, name, error=MessageError)) for name, age in ages.items() if age is not None
+        }
+        purge = Purge(app, dry_run, progress)
+        # Sagas go first, so that a dry run counts the same ones: a dead letter keeps its saga until the next purge.
+        for kind in kinds if ended_sagas is not None else ():
+            purge.sagas(kind, before["ended_sagas"])
+        if dead_letters is not None:
+            purge.dead_letters(before["dead_letters"])
+        purge.inbox(before["inbox"])
+        return purge.report
+
+
+def _awaited(method: Callable[Concatenate[Operations, P], T]) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+    @wraps(method)
+    async def twin(self: "AsyncOperations", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if not self._sync._app._runtime.is_async:
+            return await asyncio.to_thread(method, self._sync, *args, **kwargs)
+        from relayer_sagas.asyncio.runtime import bridge
+
+        return await bridge(method, self._sync, *args, **kwargs)
+
+    return twin
+
+
+class AsyncOperations:
+    """`Operations`, awaited. It takes an `AsyncRelayer`, or a `Relayer`, whose work it does on a thread."""
+
+    def __init__(self, app: BaseRelayer) -> None:
+        if not isinstance(app, BaseRelayer):
+            raise ConfigurationError(f"Expected an AsyncRelayer or a Relayer, not {type(app).__name__}.")
+        self._sync = Operations._of_either(app)
+
+    @property
+    def saga_names(self) -> tuple[str, ...]:
+        return self._sync.saga_names
+
+    status = _awaited(Operations.status)
+    health = _awaited(Operations.health)
+    saga_counts = _awaited(Operations.saga_counts)
+    sagas = _awaited(Operations.sagas)
+    find_sagas = _awaited(Operations.find_sagas)
+    saga = _awaited(Operations.saga)
+    reject = _awaited(Operations.reject)
+    dead_letter_groups = _awaited(Operations.dead_letter_groups)
+    dead_letters = _awaited(Operations.dead_letters)
+    dead_letter = _awaited(Operations.dead_letter)
+    replay = _awaited(Operations.replay)
+    discard = _awaited(Operations.discard)
+    check = _awaited(Operations.check)
+    purge = _awaited(Operations.purge)

@@ -1,0 +1,212 @@
+"""What operations take and return. Text in them is as it was stored: escape it for wherever it is shown."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from enum import StrEnum
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from relayer_sagas.sagas.records import HistoryEntry
+from relayer_sagas.sagas.state import SagaStatus
+
+T = TypeVar("T")
+
+# Called after each batch of long work, with what is being counted and how many so far.
+Progress = Callable[[str, int], object]
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    items: tuple[T, ...]
+    next: str | None  # pass it as `after` for the next page; None on the last
+
+
+@dataclass(frozen=True)
+class QueueStatus:
+    """One consumer's or route's messages. Each is in exactly one of the counts."""
+
+    consumer: str
+    due: int = 0  # ready or running
+    scheduled: int = 0  # timeouts and delayed sends
+    retrying: int = 0  # failed, and waiting for the next attempt
+    held: int = 0  # postponed until their saga starts or changes
+    behind: int = 0  # waiting for an earlier message of their key
+    dead: int = 0
+    oldest_due_age: timedelta | None = None
+    is_known: bool = True  # False if this application has no such consumer or route
+
+
+@dataclass(frozen=True)
+class SagaCounts:
+    name: str
+    active: int
+    completed: int
+    compensating: int
+    rejected: int
+
+
+class SagaId(NamedTuple):
+    name: str
+    key: str
+    tenant: str | None
+
+
+@dataclass(frozen=True)
+class SagaSummary:
+    name: str
+    key: str
+    tenant: str | None
+    status: SagaStatus
+    version: int
+    updated_at: datetime
+    idle_for: timedelta
+    state: Mapping[str, Any]  # the application's own columns or fields, as JSON values
+
+
+class Relation(StrEnum):
+    """What a pending message has to do with a saga."""
+
+    INCOMING = "incoming"
+    TIMEOUT = "timeout"
+    COMPENSATION = "compensation"  # its next step
+    SENT = "sent"
+    RELATED = "related"  # carries its key as the correlation id, as a message sent on by a participant does
+
+
+class Stage(StrEnum):
+    DEAD = "dead"
+    RETRYING = "retrying"
+    BEHIND = "behind"
+    HELD = "held"
+    RUNNING = "running"  # claimed by a worker
+    DUE = "due"
+    SCHEDULED = "scheduled"
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A message that is queued or dead-lettered."""
+
+    id: int  # when the stage is DEAD, the dead letter's id
+    relation: Relation
+    stage: Stage
+    consumer: str
+    type: str
+    message_id: str
+    timeout: str | None  # its name
+    attempts: int
+    created_at: datetime
+    due_at: datetime | None
+    error: str | None  # of its last attempt, without the traceback
+    explanation: str  # all of the above as a sentence, without the error
+
+
+@dataclass(frozen=True)
+class SagaDetail:
+    name: str
+    key: str
+    tenant: str | None
+    saga: SagaSummary | None  # None if it has not started, but has messages that are pending
+    history: tuple[HistoryEntry, ...]  # the newest entries, oldest first, with the steps of a compensation
+    earlier: int | None  # pass it as `before` for the entries before these
+    waiting: tuple[Pending, ...]  # dead letters first
+    has_more_waiting: bool
+    diagnosis: str  # why it is where it is, in a sentence or two
+    is_stuck: bool  # it has a dead letter, or it has not ended and nothing in this database will wake it
+    now: datetime  # by the database's clock
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeadLetterFilter:
+    """Matches the dead letters that meet every condition given. With none it matches all."""
+
+    ids: tuple[int, ...] | None = None
+    consumer: str | None = None
+    type: str | None = None
+    error_type: str | None = None  # the exception's class name
+    tenant: str | None = None
+    key: str | None = None  # the message's key or its correlation id
+    containing: str | None = None  # exact text in the error or its traceback
+    failed_before: datetime | None = None
+
+
+@dataclass(frozen=True)
+class DeadLetterSummary:
+    id: int
+    consumer: str
+    type: str
+    message_id: str
+    key: str | None
+    tenant: str | None
+    saga: SagaId | None  # the saga that it was for
+    attempts: int
+    failed_at: datetime
+    error_type: str
+    error: str  # without the traceback
+
+
+@dataclass(frozen=True)
+class DeadLetterGroup:
+    consumer: str
+    type: str
+    error_type: str
+    count: int
+    first_failed_at: datetime
+    last_failed_at: datetime
+    example_id: int
+    error: str  # the example's
+
+
+@dataclass(frozen=True)
+class BulkResult:
+    count: int  # how many were replayed or discarded, or on a dry run would be
+    as_of: datetime  # pass it as `failed_before` to act on no more than a dry run counted
+    refused: int = 0  # those that were left as they are
+    refusal: str | None = None  # why the first of them was
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Stored rows that this code cannot use, all for one cause."""
+
+    place: str  # schema, message, timeout, compensation, dead letter, state, document or history
+    owner: str  # the consumer, saga or table
+    type: str | None
+    count: int
+    example: str
+    error: str
+    is_breaking: bool  # False if nothing is made worse, as for a dead letter that never could be read
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    findings: tuple[Finding, ...]
+    checked: Mapping[str, int]  # rows read, by what they are
+
+    @property
+    def ok(self) -> bool:
+        return not any(finding.is_breaking for finding in self.findings)
+
+
+@dataclass(frozen=True)
+class PurgeReport:
+    """How many were deleted, or on a dry run would be."""
+
+    inbox: int = 0
+    sagas: int = 0
+    history: int = 0
+    dead_letters: int = 0
+    kept_sagas: int = 0  # old enough, but with a message that is still queued or dead-lettered
+    kept_dead_letters: int = 0  # old enough, but with work waiting behind them
+
+
+@dataclass(frozen=True)
+class Health:
+    problems: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    oldest_due_age: timedelta | None = None
+    oldest_transaction_age: timedelta | None = None  # of the one that holds back PostgreSQL's vacuum
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems

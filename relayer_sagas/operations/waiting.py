@@ -1,0 +1,121 @@
+"""What one saga is waiting for."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import Connection
+
+from relayer_sagas.operations.records import Pending, Relation, Stage
+from relayer_sagas.operations.values import spell, without_traceback
+from relayer_sagas.sagas.state import SagaStatus
+from relayer_sagas.storage import queues
+from relayer_sagas.storage.database import Database
+from relayer_sagas.storage.records import subject_parts
+
+_MOST = 200  # of each of dead letters, timeouts and other messages
+_LATE_SECONDS = 30  # a message that has been due this long suggests that no worker serves its consumer
+
+_NOUNS = {
+    Relation.INCOMING: "The incoming {type}",
+    Relation.TIMEOUT: "The timeout {timeout!r} ({type})",
+    Relation.COMPENSATION: "The compensation step for {type}",
+    Relation.SENT: "The {type} that it sent to {consumer}",
+    Relation.RELATED: "A {type} for {consumer} that carries its key",
+}
+
+
+def find(
+    database: Database, connection: Connection, subject: str, has_tenants: bool, now: datetime
+) -> tuple[tuple[Pending, ...], bool]:
+    """Its pending messages, the most troubled first, and whether there are more than these."""
+    _, tenant, key = subject_parts(subject)
+    dead = queues.dead_about(database, connection, subject, key, _MOST + 1)
+    queued = queues.queued_about(database, connection, subject, key, _MOST + 1)
+    timers = queues.timers_of(database, connection, subject, _MOST + 1)
+    staged = [(record, Stage.DEAD) for record in dead[:_MOST]]
+    staged += [(record, _stage(record, now)) for record in (*queued[:_MOST], *timers[:_MOST])]
+    sent = queues.sent_by(database, connection, subject, {record.causation_id or "" for record, _ in staged})
+    found = []
+    for record, stage in staged:
+        if record.subject == subject:
+            relation = (
+                Relation.TIMEOUT if record.timeout else Relation.COMPENSATION if record.undo else Relation.INCOMING
+            )
+        elif record.message_id in sent:
+            relation = Relation.SENT
+        elif record.correlation_id == key and (record.tenant == tenant or not has_tenants):
+            relation = Relation.RELATED
+        else:
+            continue
+        found.append(_pending(record, relation, stage, now))
+    found.sort(key=lambda each: (list(Stage).index(each.stage), each.relation is Relation.RELATED))
+    return tuple(found), max(len(dead), len(queued), len(timers)) > _MOST
+
+
+def diagnose(status: SagaStatus | None, pending: Sequence[Pending]) -> tuple[str, bool]:
+    """In words, and whether it is stuck."""
+    has_ended = status in (SagaStatus.COMPLETED, SagaStatus.REJECTED)
+    if status is None:
+        standing = "It has not started. "
+    else:
+        standing = f"It has ended as {status.value}. " if has_ended else ""
+    if pending and pending[0].stage is Stage.DEAD:
+        return f"{standing}{pending[0].explanation} Fix the cause and replay it, or discard it.", True
+    # A held message waits for the saga, not the saga for it.
+    if waking := [each for each in pending if not (each.stage is Stage.HELD and each.relation is Relation.INCOMING)]:
+        return f"{standing}{waking[0].explanation}", False
+    if has_ended:
+        return f"{standing}{pending[0].explanation if pending else 'It waits for nothing.'}", False
+    outside = "It needs a message from outside: from your application, a broker or another service."
+    return f"{standing}Nothing in this database will wake it. {outside}", True
+
+
+def _stage(record: Any, now: datetime) -> Stage:
+    if record.claimed_until is not None and record.claimed_until > now:
+        return Stage.RUNNING
+    if record.held_since is not None:
+        return Stage.HELD
+    if record.due_at is None:
+        return Stage.BEHIND
+    if record.due_at <= now:
+        return Stage.DUE
+    return Stage.RETRYING if record.error is not None else Stage.SCHEDULED
+
+
+def _pending(record: Any, relation: Relation, stage: Stage, now: datetime) -> Pending:
+    due_at = None if stage is Stage.DEAD else record.due_at
+    noun = _NOUNS[relation].format(type=record.type, timeout=record.timeout, consumer=record.consumer)
+    return Pending(
+        id=record.seq,
+        relation=relation,
+        stage=stage,
+        consumer=record.consumer,
+        type=record.type,
+        message_id=record.message_id,
+        timeout=record.timeout,
+        attempts=record.attempts,
+        created_at=record.created_at,
+        due_at=due_at,
+        error=record.error and without_traceback(record.error),
+        explanation=f"{noun} {_predicate(record, stage, now)}",
+    )
+
+
+def _predicate(record: Any, stage: Stage, now: datetime) -> str:
+    match stage:
+        case Stage.DEAD:
+            return f"is dead letter {record.seq}."
+        case Stage.RETRYING:
+            return f"failed, and attempt {record.attempts + 1} is in {spell(record.due_at - now)}."
+        case Stage.BEHIND:
+            return "waits behind an earlier message of its key."
+        case Stage.HELD:
+            return f"has been held for {spell(now - record.held_since)}, until its saga starts or changes."
+        case Stage.RUNNING:
+            return "is with a worker now."
+        case Stage.SCHEDULED:
+            return f"falls due in {spell(record.due_at - now)}."
+    waited = now - record.due_at
+    question = f" Is a worker serving {record.consumer}?" if waited.total_seconds() > _LATE_SECONDS else ""
+    return f"has been due for {spell(waited)}.{question}"
