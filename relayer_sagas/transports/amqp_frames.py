@@ -34,6 +34,9 @@ class TolerantConnection(aio_pika.Connection):
         super().__init__(*args, **kwargs)
         self.kwargs["transport_factory"] = _Transports()
 
+    def __del__(self) -> None:
+        """Do nothing: the base would close a connection that never opened, on whichever loop collects it."""
+
 
 class _Transports(TransportFactory):
     async def create(self, url: URL, **kwargs: Any) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:

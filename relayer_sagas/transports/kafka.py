@@ -66,7 +66,6 @@ _REFUSALS = {
 }
 _POLL_SECONDS = 0.1
 _STALL_SECONDS = 1.0
-_WINDOW_IN_PREFETCHES = 8
 
 
 class Kafka(Broker):
@@ -183,17 +182,12 @@ class _Publisher(Publisher):
 
 
 class _Subscription(Subscription):
-    """Only the reading thread touches the consumer and the offsets.
-
-    Kafka does not say which messages it has delivered before. So no partition is read more than a window past its
-    committed offset, and the first window of each assignment counts as redelivered.
-    """
+    """Only the reading thread touches the consumer and the offsets."""
 
     def __init__(self, broker: Kafka, queue: Queue) -> None:
         super().__init__()
         self._broker = broker
         self._queue = queue
-        self._window = queue.prefetch * _WINDOW_IN_PREFETCHES
         self._loop = asyncio.get_running_loop()
         self._closing = threading.Event()
         self._threads: list[asyncio.Future[None]] = []
@@ -236,10 +230,8 @@ class _Subscription(Subscription):
 
     def _throttle(self, consumer: Consumer) -> None:
         """Pause instead of not polling, which would cost the group's membership. It drops what was read ahead."""
-        if self._held >= self._queue.prefetch:
-            wanted = {(each.topic, each.partition) for each in consumer.assignment()}
-        else:
-            wanted = {place for place, offsets in self._partitions.items() if offsets.uncommitted >= self._window}
+        is_full = self._held >= self._queue.prefetch
+        wanted = {(each.topic, each.partition) for each in consumer.assignment()} if is_full else set()
         if pause := wanted - self._paused:
             consumer.pause([TopicPartition(*place) for place in pause])
         if resume := self._paused - wanted:
@@ -264,7 +256,7 @@ class _Subscription(Subscription):
             id=f"{topic}:{partition}:{offset}:{message.timestamp()[1]}",
             key=None if key is None else as_text(key),
         )
-        arrival = Arrival(raw, offsets.read <= self._window, partial(self._acknowledge, offsets, offset))
+        arrival = Arrival(raw, partial(self._acknowledge, offsets, offset))
         self._loop.call_soon_threadsafe(self._arrivals.put_nowait, arrival)
 
     async def _acknowledge(self, offsets: Offsets, offset: int) -> None:
@@ -275,14 +267,11 @@ class _Subscription(Subscription):
         return [
             TopicPartition(*place, offsets.finished)
             for place, offsets in self._partitions.items()
-            if offsets.committable and offsets.finished is not None
+            if offsets.finished is not None and offsets.finished != offsets.committed
         ]
 
     def _commit_soon(self, consumer: Consumer) -> None:
-        if self._committing:
-            return
-        overdue = time.monotonic() - self._committed_at > _POLL_SECONDS
-        if overdue or any(offsets.committable >= self._queue.prefetch for offsets in self._partitions.values()):
+        if not self._committing and time.monotonic() - self._committed_at > _POLL_SECONDS:
             self._committed_at = time.monotonic()
             if finished := self._finished():
                 self._committing = True
@@ -292,7 +281,7 @@ class _Subscription(Subscription):
         self._committing = False
         for each in partitions:
             if not error and not each.error and (offsets := self._partitions.get((each.topic, each.partition))):
-                offsets.committed(each.offset)
+                offsets.committed = each.offset
 
     def _on_revoke(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         self._collect(0)

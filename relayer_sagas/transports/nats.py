@@ -264,7 +264,7 @@ class _Subscription(Subscription):
         # The time tells apart two streams that had the same name, one after the other.
         place = f"{about.stream}:{about.sequence.stream}:{about.timestamp.timestamp():.0f}"
         message = RawMessage(answer.data, topic, dict(answer.headers or {}), id=place, percent_encoded=True)
-        return Arrival(message, about.num_delivered > 1, partial(self._acknowledge, topic, answer.reply))
+        return Arrival(message, partial(self._acknowledge, topic, answer.reply))
 
     async def _acknowledge(self, topic: str, reply: str) -> None:
         async with self._link.guard():

@@ -47,13 +47,9 @@ class Queue:
 
 @dataclass(frozen=True)
 class Arrival:
-    """A message that the broker delivers again unless `acknowledge` is awaited.
-
-    `redelivered` is true whenever a worker may have seen it before.
-    """
+    """A message that the broker delivers again unless `acknowledge` is awaited."""
 
     message: RawMessage
-    redelivered: bool
     acknowledge: Callable[[], Awaitable[None]]
 
 
@@ -96,6 +92,13 @@ class Subscription(ABC):
         self._arrivals.put_nowait(None)  # Wakes the next waiter.
         raise BrokerUnavailableError(str(self._failure))
 
+    async def receive_many(self) -> list[Arrival]:
+        """Wait for the next message, and take with it those that have already arrived."""
+        batch = [await self.receive()]
+        while self._failure is None and not self._arrivals.empty():
+            batch.append(await self.receive())
+        return batch
+
     def _fail(self, failure: BrokerUnavailableError) -> None:
         if self._failure is None:
             self._failure = failure
@@ -126,7 +129,7 @@ class Broker(ABC):
         topics: Iterable[str] | None = None,
         *,
         decode: Callable[[RawMessage], Envelope] = read_cloudevent,
-        prefetch: int = 32,
+        prefetch: int = 64,
     ) -> Queue:
         """Name a source for a consumer. It gets every message of `topics`: by default, of the topic of its own name.
 

@@ -219,7 +219,7 @@ class _Subscription(Subscription):
             id=properties.message_id or None,
             key=delivered.routing_key,
         )
-        self._arrivals.put_nowait(Arrival(message, bool(delivered.redelivered), partial(self._acknowledge, delivered)))
+        self._arrivals.put_nowait(Arrival(message, partial(self._acknowledge, delivered)))
 
     async def _acknowledge(self, delivered: DeliveredMessage) -> None:
         assert delivered.delivery_tag is not None

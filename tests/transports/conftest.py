@@ -7,6 +7,7 @@ import os
 
 import pytest
 
+from tests.transports.apps import Driver
 from tests.transports.kafka_cluster import BuiltInCluster
 from tests.transports.rigs import KafkaRig, NatsRig, RabbitRig
 
@@ -98,3 +99,16 @@ def rig(request):
 def fragile_rig(request):
     """Each broker in turn, for tests that call `outage`."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["sync", "async"])
+def drive(request, url):
+    """Each kind of application on each database."""
+    with contextlib.closing(Driver(url, request.param == "async")) as driver:
+        yield driver
+
+
+@pytest.fixture(params=["sync", "async"])
+def drive_postgres(request, postgres_url):
+    with contextlib.closing(Driver(postgres_url, request.param == "async")) as driver:
+        yield driver

@@ -45,7 +45,7 @@ async def test_what_is_published_is_what_arrives(rig):
     assert {arrival.message.topic for arrival in arrivals} == {queue.name}
 
 
-async def test_only_the_unacknowledged_come_again_and_say_so(rig):
+async def test_only_the_unacknowledged_come_again(rig):
     queue = await declared(rig)
     await publish(queue, map(numbered, range(6)))
     async with reading(queue) as subscription:
@@ -55,7 +55,6 @@ async def test_only_the_unacknowledged_come_again_and_say_so(rig):
         again = await take(subscription, 3)
         assert await stays_quiet(subscription)
     assert sorted(ids(again)) == [3, 4, 5]
-    assert all(arrival.redelivered for arrival in again)
     assert {arrival.message.id for arrival in again} == {arrival.message.id for arrival in first}
 
 
@@ -83,7 +82,6 @@ async def test_a_subscription_holds_no_more_than_its_prefetch(rig):
             await arrival.acknowledge()
         rest = await take(subscription, 76)
     assert ids(held + rest) == list(range(80))
-    assert not rest[-1].redelivered
 
 
 async def test_a_message_in_hand_is_not_given_out_again(rig):

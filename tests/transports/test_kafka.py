@@ -7,7 +7,7 @@ from relayer_sagas.errors import ConfigurationError
 from relayer_sagas.transports import BrokerUnavailableError, MessageRefusedError
 from relayer_sagas.transports.offsets import Offsets
 from tests.transports.kafka_cluster import PRODUCE
-from tests.transports.links import declared, ids, numbered, publish, publishing, reading, stays_quiet, take
+from tests.transports.links import declared, ids, numbered, publish, publishing, reading, take
 
 # What Java's Utils.murmur2 returns, from Kafka's own tests.
 JAVA_HASHES = {"21": -973932308, "foobar": -790332482, "a-little-bit-long-string": -985981536, "abc": 479470107}
@@ -42,19 +42,6 @@ async def test_the_commit_never_passes_a_running_message_even_in_a_rebalance(kaf
             assert ids(done.result()) == [10, 11]
             assert committed(kafka, queue) == 10
     assert committed(kafka, queue) == 10
-
-
-async def test_whatever_a_dead_worker_may_have_seen_counts_as_redelivered(kafka):
-    queue = await declared(kafka, prefetch=2)
-    await publish(queue, map(numbered, range(30)))
-    async with reading(queue) as subscription:
-        [slow] = await take(subscription, 1, acknowledge=False)
-        window = await take(subscription, 15)
-        assert await stays_quiet(subscription)
-        await slow.acknowledge()
-        rest = await take(subscription, 14)
-    assert ids([slow, *window, *rest]) == list(range(30))
-    assert [arrival.redelivered for arrival in [slow, *window, *rest]] == [True] * 16 + [False] * 14
 
 
 def test_gaps_between_offsets_hold_no_commit_back():
