@@ -29,6 +29,8 @@ from relayer_sagas.messages import message
 from relayer_sagas.outcomes import Action, Outcome
 from relayer_sagas.pipeline import Pipeline
 from relayer_sagas.sagas.compensation import SagaRejected
+from relayer_sagas.sagas.diagram import Diagram
+from relayer_sagas.sagas.diagram_graph import SagaGraph
 from relayer_sagas.sagas.documents import SagaDocument
 from relayer_sagas.sagas.hook import SagaHook, SagaScope, current_saga
 from relayer_sagas.sagas.records import HistoryEntry
@@ -64,6 +66,7 @@ __all__ = [
     "DeadLetterNotFoundError",
     "DecodeError",
     "DeliveryError",
+    "Diagram",
     "Envelope",
     "EnvelopeHook",
     "HistoryEntry",
@@ -75,6 +78,7 @@ __all__ = [
     "RelayerError",
     "Saga",
     "SagaDocument",
+    "SagaGraph",
     "SagaHook",
     "SagaNotFoundError",
     "SagaRejected",

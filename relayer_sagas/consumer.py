@@ -72,6 +72,14 @@ class Consumer:
     def runs_outside(self, row: Row) -> bool:
         return row.envelope.type in self.outside and not row.is_directed
 
+    def first_to_run(self, row: Row) -> Owner | None:
+        """The row's owner, if loading its subject is the first thing that a delivery does."""
+        kind = row.envelope.type
+        owner = self.owners.get(kind)
+        if owner is None or self.hooks or self.middleware or self.app._session_setups or not owner.is_keyed:
+            return None
+        return owner if id(self.dispatchers[kind][0]) == id(owner) else None
+
     def dispatchers_of(self, row: Row) -> list[Dispatcher]:
         dispatchers = self.dispatchers.get(row.envelope.type, [])
         if not row.is_directed:

@@ -138,6 +138,6 @@ class Context(BaseContext):
 
     @property
     def session(self) -> Session:
-        """Whatever is written here commits with the message. Savepoints work; `commit`, `rollback` and `close` raise."""
+        """What is written here commits with the message. Savepoints work; `commit`, `rollback` and `close` raise."""
         self._delivery.used_session = True
         return self._delivery.transaction.session

@@ -8,6 +8,7 @@ from relayer_sagas.errors import DeliveryError
 from relayer_sagas.messages import MessageType
 from relayer_sagas.outcomes import Outcome
 from relayer_sagas.runtime import Scope
+from relayer_sagas.storage.inbox import Rider
 from relayer_sagas.storage.records import Row, digest
 from relayer_sagas.transaction import Transaction
 
@@ -33,6 +34,9 @@ class Owner(Protocol):
 
     def subject(self, key: str, tenant: str | None) -> str | None:
         """The subject that a message with this key is most likely for."""
+
+    def rider(self, transaction: Transaction, subject: str) -> Rider | None:
+        """The subject's state, if it may be loaded with the admission. What is found goes in `transaction.memo`."""
 
     def prepare(self, transaction: Transaction, deliveries: Sequence["Delivery"]) -> None:
         """Load together what these deliveries of one batch will need."""

@@ -31,7 +31,7 @@ class EnvelopeHook:
         """After admission. If it raises, the attempt fails."""
 
     def prepare_scope(self, envelope: Envelope, ctx: Any) -> None:
-        """Right before the handler or the publish, on its thread or task. Context variables set here last one attempt."""
+        """Right before the handler or the publish, on its thread or task. Context variables last one attempt."""
 
     def after_dispatch(self, envelope: Envelope, ctx: Any) -> Any:
         """After success, before the commit. If it raises, the hook's `HookFailure` applies."""

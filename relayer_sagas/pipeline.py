@@ -84,16 +84,26 @@ class Runner:
         ]
 
     def _admit(self, transaction: Transaction, rows: Sequence[Row]) -> list[Admission]:
+        row = rows[0]
+        if self.consumer.runs_outside(row):
+            return self._reserve(transaction, row)
+        if len(rows) == 1 and row.subject is not None and transaction.database.is_postgres and not transaction.lock:
+            owner = self.consumer.first_to_run(row)
+            if rider := owner and owner.rider(transaction, row.subject):
+                admissions = transaction.admit(rows, rider)
+                transaction.memo[row.subject] = rider.found
+                return admissions
+        return transaction.admit(rows)
+
+    def _reserve(self, transaction: Transaction, row: Row) -> list[Admission]:
         """For a handler that runs outside the transaction, only keep others away; it is admitted when it returns."""
-        row, link, database = rows[0], transaction.link, transaction.database
-        if not self.consumer.runs_outside(row):
-            return transaction.admit(rows)
+        link, database = transaction.link, transaction.database
         with link.transaction() as connection:
             now = transaction.now = database.now(connection)
             until = now + timedelta(seconds=transaction.time_limit + _OUTSIDE_GRACE)
             is_first = outbox.extend(database, connection, row, until) and inbox.reserve(database, connection, row, now)
         if not is_first:
-            return transaction.admit(rows)
+            return transaction.admit([row])
         link.release()
         transaction.start_clock()
         return [Admission.ADMITTED]
@@ -107,10 +117,9 @@ class Runner:
         row = self.consumer.row_for_arrival(envelope)
         with Link(app._database, notifies=True) as link:
             app._check_schema(link)
-            if row.line or self.consumer.runs_outside(row):
-                if outcome := self.store(link, row, claim=True):
-                    self._settle(row, outcome)
-                    return outcome
+            if (row.line or self.consumer.runs_outside(row)) and (outcome := self.store(link, row, claim=True)):
+                self._settle(row, outcome)
+                return outcome
             # A claim lost on the way means that a worker has the stored message.
             return self._run(link, [row])[0] or Outcome.POSTPONED
 

@@ -11,13 +11,14 @@ from typing import Any, NoReturn, Protocol
 
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session, SessionTransaction
+from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.orm.exc import StaleDataError
 
 from relayer_sagas.effects import Effects
 from relayer_sagas.errors import DeliveryError
 from relayer_sagas.interruptions import Duplicate
 from relayer_sagas.session import DeliverySession, delivery_session_class
-from relayer_sagas.storage import inbox, lines, writes
+from relayer_sagas.storage import inbox, lines, outbox, updates, writes
 from relayer_sagas.storage.connection import WatchedConnection, out_of_time
 from relayer_sagas.storage.engines import begin_immediate
 from relayer_sagas.storage.link import Link
@@ -39,9 +40,13 @@ def is_conflict(error: BaseException) -> bool:
 class Tracker(Protocol):
     """Watches one versioned row through a transaction's flushes and savepoints."""
 
+    @property
+    def row(self) -> Any: ...
+
     def before_flush(self) -> None: ...
     def after_flush(self) -> None: ...
     def lost_race(self, error: IntegrityError) -> bool: ...
+    def take_update(self) -> updates.StateUpdate | None: ...
     def mark(self) -> Any: ...
     def restore(self, mark: Any) -> None: ...
 
@@ -89,6 +94,7 @@ class Transaction:
         self.is_unreachable = False  # it failed because the database is out
         self.has_failed_statement = False
         self._root: object = None
+        self._kept: Row | None = None
         self._is_flushing = False
         self._marks: dict[SessionTransaction, list[tuple[Tracker, Any]]] = {}
         options = database.session_options
@@ -139,8 +145,8 @@ class Transaction:
             begin_immediate(connection)
         return connection
 
-    def admit(self, rows: Sequence[Row]) -> list[inbox.Admission]:
-        self.now, admissions = inbox.admit(self.database, self.begin(), rows, self.time_limit)
+    def admit(self, rows: Sequence[Row], rider: inbox.Rider | None = None) -> list[inbox.Admission]:
+        self.now, admissions = inbox.admit(self.database, self.begin(), rows, self.time_limit, rider)
         self.start_clock()
         for row, admission in zip(rows, admissions, strict=True):
             if row.line and admission is not inbox.Admission.LOST:
@@ -219,18 +225,19 @@ class Transaction:
             self._is_flushing = False
 
     def flush(self) -> None:
-        self.check()
-        for effect in self.effects:
-            if type(effect) is Spoiled:
-                raise effect.error
+        self._check_effects()
         self.session.flush()
 
     def write(self) -> None:
         """Flush the states, which locks them, and only then write what was buffered."""
-        self.flush()
+        self._check_effects()
         while savepoint := self.session.get_nested_transaction():
             savepoint.commit()
-        self._write_effects()
+        taken = self._take_updates()
+        self.session.flush()
+        if len(taken) > 1:
+            updates.update_all(self.require_connection(), taken)
+        self._write_effects(taken[0] if len(taken) == 1 else None)
 
     def pass_on(self) -> None:
         """In a batch, after a delivery that used the session: let the next see its work as if it had committed."""
@@ -253,14 +260,44 @@ class Transaction:
         connection.guarded = False
         root.commit()
         self.is_in_doubt = False
+        if self._kept and self.link.successor:
+            self.link.successor.adopt(self._kept)
 
-    def _write_effects(self) -> None:
-        while effects := self.effects.take():
+    def _check_effects(self) -> None:
+        self.check()
+        for effect in self.effects:
+            if type(effect) is Spoiled:
+                raise effect.error
+
+    def _take_updates(self) -> list[updates.StateUpdate]:
+        """Where nothing changed but states, save those that allow it directly: a flush costs more than its SQL."""
+        session = self.session
+        if not (self.trackers and self.database.is_postgres and updates.has_plain_flush(session)):
+            return []
+        tracked = {instance_state(tracker.row) for tracker in self.trackers if tracker.row is not None}
+        if session._deleted or not tracked.issuperset(session._new) or not tracked >= session.identity_map._modified:
+            return []
+        return [update for tracker in self.trackers if (update := tracker.take_update())]
+
+    def _write_effects(self, state: updates.StateUpdate | None = None) -> None:
+        while (effects := self.effects.take()) or state:
             self.written += effects
-            self.due |= writes.write(self.database, self.require_connection(), effects, self.now)
+            connection, kept = self.require_connection(), self._keep_one(effects)
+            self.due |= writes.write(self.database, connection, effects, self.now, state=state, kept=kept)
+            state = None
             for effect in effects:
                 if type(effect) is Then:
                     effect.run()
+
+    def _keep_one(self, effects: list[object]) -> Row | None:
+        successor = self.link.successor
+        for row in effects if successor and self._kept is None else ():
+            if type(row) is Row and successor and not (row.line or row.timeout or row.at or row.delay):
+                if (lease := successor.lease_for(row.consumer)) is None:
+                    return None
+                row.claim, row.lease, self._kept = outbox.new_claim(), lease, row
+                return row
+        return None
 
     def _restore(self, savepoint: SessionTransaction) -> None:
         marked = self._marks.pop(savepoint, [])

@@ -17,7 +17,7 @@ class AsyncContext(BaseContext):
 
     @property
     def session(self) -> AsyncSession:
-        """Whatever is written here commits with the message. Savepoints work; `commit`, `rollback` and `close` raise."""
+        """What is written here commits with the message. Savepoints work; `commit`, `rollback` and `close` raise."""
         delivery = self._delivery
         delivery.used_session, transaction = True, delivery.transaction
         if transaction.face is None:

@@ -16,6 +16,7 @@ from relayer_sagas.sagas.records import Role
 from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sagas.tracking import Loaded
 from relayer_sagas.storage import states
+from relayer_sagas.storage.inbox import Rider
 from relayer_sagas.storage.records import Changed, Entry, subject_parts
 from relayer_sagas.transaction import Transaction
 
@@ -29,6 +30,15 @@ class Keeper:
             return self.kind.locate(key, tenant)[0]
         except MessageError:
             return None
+
+    def rider(self, transaction: Transaction, subject: str) -> Rider | None:
+        session, mapper = transaction.session, self.kind.mapper(transaction.database)
+        is_plain = not (
+            mapper.relationships or mapper.inherits or mapper.polymorphic_map or session.dispatch.do_orm_execute
+        )
+        if not is_plain or subject_parts(subject)[0] != self.kind.name:
+            return None
+        return Rider(session, mapper, self.kind.identity_of(subject))
 
     def prepare(self, transaction: Transaction, deliveries: Sequence[Delivery]) -> None:
         kind, session = self.kind, transaction.session

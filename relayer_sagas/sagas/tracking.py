@@ -9,11 +9,12 @@ from sqlalchemy.orm.attributes import flag_modified, instance_state
 
 from relayer_sagas.sagas.kinds import Kind
 from relayer_sagas.storage.connection import is_unique_violation
+from relayer_sagas.storage.updates import StateUpdate, take_update
 from relayer_sagas.transaction import ConflictError, Transaction
 
 
 class Loaded:
-    """A state in a transaction. The ORM checks the version that it last read, which a reload replaces; this does not."""
+    """A state in a transaction. The ORM checks the version it last read, which a reload replaces; this does not."""
 
     def __init__(self, transaction: Transaction, kind: Kind, row: Any, state: Any, subject: str) -> None:
         self.transaction = transaction
@@ -49,6 +50,13 @@ class Loaded:
 
     def lost_race(self, error: IntegrityError) -> bool:
         return False
+
+    def take_update(self) -> StateUpdate | None:
+        self.before_flush()
+        update = take_update(self.row, self.kind.version_attribute)
+        if update:
+            self.after_flush()
+        return update
 
     def mark(self) -> Any:
         return self.expected, None if self.state is self.row else deepcopy(self.state.__dict__)
@@ -88,6 +96,8 @@ class Loaded:
 class Creating:
     """Tells a lost race to insert a state from a unique violation elsewhere. It is in place before `create` runs."""
 
+    row = None
+
     def __init__(self, transaction: Transaction, kind: Kind) -> None:
         self._transaction = transaction
         self._kind = kind
@@ -104,6 +114,9 @@ class Creating:
         pass
 
     def after_flush(self) -> None:
+        pass
+
+    def take_update(self) -> None:
         pass
 
     def mark(self) -> None:

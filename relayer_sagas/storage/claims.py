@@ -58,7 +58,7 @@ def claim_due(link: Link, quotas: Mapping[str, int], limit: int, lease: float) -
 
 
 def refresh_plans(link: Link) -> None:
-    """Under a backlog, have PostgreSQL plan afresh now and then: a plan made for an empty table reads all of a full one."""
+    """Under a backlog, plan afresh now and then: a plan made for an empty table reads all of a full one."""
     if not link.database.is_postgres:
         return
     info, now = link.connect().info, monotonic()

@@ -1,18 +1,20 @@
 """Admission: taking a message from the outbox and recording its identity, so that it applies once."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import Enum, auto
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
-from sqlalchemy import Connection, Executable, bindparam, delete, select, text, tuple_
+from sqlalchemy import Connection, Executable, and_, bindparam, column, delete, select, text, tuple_
+from sqlalchemy.orm import Mapper, Session
 
-from relayer_sagas.storage import outbox
+from relayer_sagas.storage import outbox, states
 from relayer_sagas.storage.connection import WatchedConnection
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.records import Row
-from relayer_sagas.storage.sql import as_json, statement
+from relayer_sagas.storage.sql import as_json, ctes, statement
 from relayer_sagas.storage.tables import Tables
 from relayer_sagas.storage.types import UtcDateTime
 
@@ -21,7 +23,7 @@ _SERVER_GRACE_MS = 1500
 _LONGEST_MS = 2**31 - 1 - _SERVER_GRACE_MS
 
 _NOW = "coalesce(CAST(:now AS timestamptz), now())"
-_SET_UP = """now(), pg_backend_pid(),
+_SET_UP = """now() AS began, pg_backend_pid() AS pid,
     set_config('statement_timeout', :limit, true), set_config('idle_in_transaction_session_timeout', :idle, true)"""
 _INSERT = "INSERT INTO {inbox} AS known (message_id, scope, consumer, received_at, pending)"
 _FINISH = "ON CONFLICT (message_id, scope) DO UPDATE SET pending = NULL, received_at = excluded.received_at"
@@ -33,8 +35,18 @@ class Admission(Enum):
     LOST = auto()  # the claim has passed to another worker
 
 
+@dataclass(slots=True)
+class Rider:
+    """A state to load with the admission of a single row on PostgreSQL, which saves a round trip."""
+
+    session: Session
+    mapper: Mapper[Any]
+    identity: states.Identity
+    found: Any = None
+
+
 def admit(
-    database: Database, connection: WatchedConnection, rows: Sequence[Row], time_limit: float
+    database: Database, connection: WatchedConnection, rows: Sequence[Row], time_limit: float, rider: Rider | None
 ) -> tuple[datetime, list[Admission]]:
     """Delete each row under its claim, record its identity, and have the server enforce the time limit.
 
@@ -48,7 +60,12 @@ def admit(
     if len(rows) == 1:
         row = rows[0]
         values.update(seq=row.seq, claim=row.claim, id=row.envelope.id, scope=row.scope)
-        record = connection.execute(_admit_one(database.tables), values).one()
+        if rider is None:
+            record = connection.execute(_admit_one(database.tables, None), values).one()
+        else:
+            values.update(states.key_values(rider.identity))
+            record = rider.session.execute(_admit_one(database.tables, rider.mapper), values).one()
+            rider.found = record[4]
         admissions = [Admission.ADMITTED if record[1] else Admission.DUPLICATE if record[0] else Admission.LOST]
     else:
         values["rows"] = as_json(
@@ -124,16 +141,23 @@ def _finish(tables: Tables) -> Executable:
     return statement(tables, sql).bindparams(bindparam("now", type_=UtcDateTime))
 
 
-@cache
-def _admit_one(tables: Tables) -> Executable:
-    sql = f"""
-    WITH removed AS (DELETE FROM {{outbox}} WHERE seq = CAST(:seq AS bigint) AND claim = CAST(:claim AS bigint) RETURNING 1),
-    taken AS (SELECT WHERE CAST(:seq AS bigint) IS NULL OR EXISTS (SELECT FROM removed)),
-    admitted AS (
-        {_INSERT} SELECT :id, :scope, :consumer, {_NOW}, NULL FROM taken
-        {_FINISH} WHERE known.pending = CAST(:seq AS bigint) RETURNING 1)
-    SELECT EXISTS (SELECT FROM taken), EXISTS (SELECT FROM admitted), {_SET_UP}"""
-    return statement(tables, sql)
+@lru_cache(maxsize=512)
+def _admit_one(tables: Tables, mapper: Mapper[Any] | None) -> Executable:
+    seq = "CAST(:seq AS bigint)"
+    steps = {
+        "removed": f"DELETE FROM {{outbox}} WHERE seq = {seq} AND claim = CAST(:claim AS bigint) RETURNING 1",
+        "taken": f"SELECT WHERE {seq} IS NULL OR EXISTS (SELECT FROM removed)",
+        "admitted": f"""{_INSERT} SELECT :id, :scope, :consumer, {_NOW}, NULL FROM taken
+            {_FINISH} WHERE known.pending = {seq} RETURNING 1""",
+    }
+    names = ("is_taken", "is_admitted", "began", "pid")
+    sql = f"SELECT EXISTS (SELECT FROM taken) AS is_taken, EXISTS (SELECT FROM admitted) AS is_admitted, {_SET_UP}"
+    result = text(f"{sql} OFFSET 0").columns(*map(column, names)).subquery("admission")
+    query = select(*result.c).add_cte(*ctes(tables, steps))
+    if mapper is None:
+        return query
+    state = mapper.class_
+    return query.add_columns(state).select_from(result).outerjoin(state, and_(*states.is_identified(mapper)))
 
 
 @cache
@@ -150,5 +174,6 @@ def _admit_many(tables: Tables) -> Executable:
         {_INSERT} SELECT id, scope, :consumer, {_NOW}, NULL FROM given WHERE (seq IN (SELECT seq FROM taken)) IS TRUE
         {_FINISH} WHERE known.pending IN (SELECT seq FROM taken) RETURNING message_id, scope)
     SELECT ARRAY(SELECT seq FROM taken),
-        ARRAY(SELECT seq FROM given WHERE ((id, scope) IN (SELECT message_id, scope FROM admitted)) IS TRUE), {_SET_UP}"""
+        ARRAY(SELECT seq FROM given WHERE ((id, scope) IN (SELECT message_id, scope FROM admitted)) IS TRUE),
+        {_SET_UP}"""
     return statement(tables, sql)

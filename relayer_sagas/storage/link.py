@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Protocol
 
 from sqlalchemy import Engine
 
@@ -9,9 +10,21 @@ from relayer_sagas.errors import DatabaseUnavailableError, RelayerError
 from relayer_sagas.storage.connection import WatchedConnection
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.engines import begin_immediate
+from relayer_sagas.storage.records import Row
+
+
+class Successor(Protocol):
+    """A worker with nothing else to do, to which a transaction can hand a row that it sends, and save it a claim."""
+
+    def lease_for(self, consumer: str) -> float | None:
+        """The lease to write the row with, if it wants it."""
+
+    def adopt(self, row: Row) -> None: ...
 
 
 class Link:
+    successor: Successor | None = None
+
     def __init__(self, database: Database, engine: Engine | None = None, *, notifies: bool = False) -> None:
         self.database = database
         self.notifies = notifies  # whether it falls to this link to tell other processes what it sent

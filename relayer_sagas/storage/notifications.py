@@ -26,7 +26,7 @@ def can_listen(link: Link) -> bool:
 
 
 def listen(link: Link, runtime: Runtime, heard: Callable[[str | None], None], seconds: float) -> None:
-    """Pass on the consumers named for this long, after None for whatever was missed. Each call proves the connection."""
+    """Pass on the consumers named for this long, after None for whatever was missed. A call tests the connection."""
     with link.transaction() as connection:
         connection.exec_driver_sql(f"LISTEN {link.database.channel}")
     heard(None)

@@ -43,6 +43,7 @@ class Row:
     starts: int | None = None
     at: datetime | None = None  # when a new row falls due; if None, `delay` seconds after it is written
     delay: float = 0.0
+    lease: float = 0.0  # for a new row that is written with a claim
 
     @classmethod
     def read(cls, record: Sequence[Any]) -> "Row":

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pydantic_core import to_json
-from sqlalchemy import Table, TextClause, text
+from sqlalchemy import CTE, Table, TextClause, text
 from sqlalchemy.sql.expression import ColumnElement
 
 from relayer_sagas.storage.tables import Tables
@@ -16,6 +16,11 @@ def statement(tables: Tables, sql: str) -> TextClause:
         prefix = '"' + tables.schema.replace('"', '""').replace(":", "\\:") + '".'
     names = {name: f"{prefix}relayer_{name}" for name in ("outbox", "inbox", "history", "timeouts", "dead_letters")}
     return text(sql.format(**names))
+
+
+def ctes(tables: Tables, steps: dict[str, str]) -> list[CTE]:
+    """Named steps for a statement's WITH clause, which refer to each other by name."""
+    return [statement(tables, sql).columns().cte(name) for name, sql in steps.items()]
 
 
 def columns(table: Table, names: tuple[str, ...]) -> list[ColumnElement[Any]]:

@@ -14,7 +14,7 @@ _REFRESH = {"populate_existing": True}
 
 def load(session: Session, mapper: Mapper[Any], identity: Identity, *, refresh: bool = False) -> Any:
     # Session.get() builds its statement anew each time, which costs about as much as running it.
-    result = session.execute(_load(mapper), _values(identity), execution_options=_REFRESH if refresh else {})
+    result = session.execute(_load(mapper), key_values(identity), execution_options=_REFRESH if refresh else {})
     return result.unique().scalar_one_or_none()
 
 
@@ -25,7 +25,7 @@ def load_many(session: Session, mapper: Mapper[Any], identities: Sequence[Identi
 def lock(session: Session, mapper: Mapper[Any], identity: Identity) -> None:
     """In a statement of its own: one that also loaded would return the row as it is after the wait for the lock,
     but its joined children as they were before."""
-    session.execute(_lock(mapper), _values(identity), bind_arguments={"mapper": mapper})
+    session.execute(_lock(mapper), key_values(identity), bind_arguments={"mapper": mapper})
 
 
 def lock_many(session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> None:
@@ -33,11 +33,11 @@ def lock_many(session: Session, mapper: Mapper[Any], identities: Sequence[Identi
     session.execute(locking.with_for_update(key_share=True), bind_arguments={"mapper": mapper})
 
 
-def _values(identity: Identity) -> dict[str, Any]:
+def key_values(identity: Identity) -> dict[str, Any]:
     return {f"key_{index}": value for index, value in enumerate(identity)}
 
 
-def _is_identified(mapper: Mapper[Any]) -> list[ColumnElement[bool]]:
+def is_identified(mapper: Mapper[Any]) -> list[ColumnElement[bool]]:
     return [column == bindparam(f"key_{index}") for index, column in enumerate(mapper.primary_key)]
 
 
@@ -49,10 +49,10 @@ def _among(mapper: Mapper[Any], identities: Sequence[Identity]) -> ColumnElement
 
 @lru_cache(maxsize=512)
 def _load(mapper: Mapper[Any]) -> Executable:
-    return select(mapper).where(*_is_identified(mapper))
+    return select(mapper).where(*is_identified(mapper))
 
 
 @lru_cache(maxsize=512)
 def _lock(mapper: Mapper[Any]) -> Executable:
     # FOR NO KEY UPDATE is what an UPDATE takes; it does not wait for those who only insert a child row.
-    return select(literal_column("1")).where(*_is_identified(mapper)).with_for_update(key_share=True)
+    return select(literal_column("1")).where(*is_identified(mapper)).with_for_update(key_share=True)

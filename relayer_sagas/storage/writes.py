@@ -1,4 +1,4 @@
-"""Writing what a transaction buffered: sends, history, timeouts and wake-ups. On PostgreSQL it is one statement."""
+"""Writing what a transaction buffered: sends, history, timeouts and wake-ups."""
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
@@ -8,9 +8,11 @@ from typing import Any
 from sqlalchemy import Connection, Executable, bindparam, delete, insert, update
 
 from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.records import ADDRESSED_COLUMNS, ENVELOPE_COLUMNS, Cancelled, Changed, Entry, Row
-from relayer_sagas.storage.sql import as_json, statement
+from relayer_sagas.storage.merged_write import merged
+from relayer_sagas.storage.records import Cancelled, Changed, Entry, Row
+from relayer_sagas.storage.sql import as_json
 from relayer_sagas.storage.tables import Tables
+from relayer_sagas.storage.updates import StateUpdate, require_updated
 
 _STATEMENT_BYTES = 16 * 2**20
 
@@ -24,21 +26,30 @@ def write(
     now: datetime | None,
     *,
     notify: bool = False,
+    state: StateUpdate | None = None,
+    kept: Row | None = None,
 ) -> set[str]:
     """Write the effects that storage knows, and return the consumers that have a message due at once.
 
-    With `now` None, PostgreSQL's clock is used. `notify` tells listening workers when the transaction commits.
+    With `now` None, the database's clock is used. The rest is for PostgreSQL: `notify` tells listening workers when
+    the transaction commits, `state` is saved first, and `kept` is one of the sends, which is written already claimed.
     """
     parts, due = _gather(effects)
-    if not parts:
-        return due
     if not database.is_postgres:
         _write_in_steps(database.tables, connection, parts, now or database.now(connection))
         return due
     if notify and due:
         parts["notify"] = [[database.channel, consumer] for consumer in due]
-    for piece in _pieces(parts):
-        connection.execute(_merged(database.tables, tuple(piece)), {"parts": as_json(piece), "now": now})
+    for piece in _pieces(parts) if parts or state else ():
+        values = {"parts": as_json(piece), "now": now, **(state.parameters() if state else {})}
+        statement = merged(database.tables, tuple(piece), state.shape if state else None)
+        saved, woken, claimed, _ = connection.execute(statement, values).one()
+        if state:
+            require_updated(state.shape, 1, saved)
+            state = None
+        if kept and claimed:
+            kept.seq = claimed
+        due.update(woken or ())
     return due
 
 
@@ -76,7 +87,9 @@ def _gather(effects: Iterable[object]) -> tuple[Parts, set[str]]:
         rows.append(values)
         if row.line:
             lines.add(row.line)
-        if row.at is None and not row.delay:
+        if row.claim is not None:
+            values.update(claim=row.claim, lease=row.lease)
+        elif row.at is None and not row.delay:
             due.add(row.consumer)
     parts: Parts = {"ended": ended, "replaced": replaced, "changed": changed, "history": history, "sends": rows}
     return {name: part for name, part in parts.items() if part}, due
@@ -94,72 +107,6 @@ def _pieces(parts: Parts) -> Iterator[Parts]:
             piece.setdefault(name, []).append(values)
             size += len(values["body"]) + 500
     yield piece
-
-
-_ENVELOPE_RECORD = """message_id text, type text, body text, version integer, source text, correlation_id text,
-    causation_id text, tenant text, headers text, consumer text, subject text"""
-_HISTORY_COLUMNS = (*ENVELOPE_COLUMNS, "consumer", "subject", "role", "outcome", "status", "reason", "sent")
-
-
-def _decoded(names: tuple[str, ...]) -> str:
-    return ", ".join("decode(body, 'hex')" if name == "body" else name for name in names)
-
-
-def _subjects(part: str) -> str:
-    return f"subject = ANY (ARRAY(SELECT json_array_elements_text(parts -> '{part}') FROM given))"
-
-
-def _unlocked(where: str) -> str:
-    """A claimed row may be running, and waiting for the state that this transaction holds. It finds out by itself."""
-    return f"seq = ANY (ARRAY(SELECT seq FROM {{outbox}} WHERE {where} FOR UPDATE SKIP LOCKED))"
-
-
-_NAMED = "subject = ANY (ARRAY(SELECT of_subject FROM named)) AND ({}) IN (SELECT of_subject, of_name FROM named {})"
-_PARTS = {
-    "ended": f"""
-        ended AS (DELETE FROM {{timeouts}} WHERE {_subjects("ended")}),
-        ended_timers AS (DELETE FROM {{outbox}} WHERE {_unlocked(f"timeout IS NOT NULL AND {_subjects('ended')}")})""",
-    "replaced": f"""
-        named AS (
-            SELECT named.* FROM given,
-                json_to_recordset(parts -> 'replaced') AS named (of_subject text, of_name text, id text)),
-        old_timers AS (
-            DELETE FROM {{outbox}} WHERE {_unlocked("timeout IS NOT NULL AND " + _NAMED.format("subject, timeout", ""))}),
-        cancelled AS (DELETE FROM {{timeouts}} WHERE {_NAMED.format("subject, name", "WHERE id IS NULL")}),
-        made_current AS (
-            INSERT INTO {{timeouts}} (subject, name, message_id) SELECT * FROM named WHERE id IS NOT NULL
-            ON CONFLICT (subject, name) DO UPDATE SET message_id = excluded.message_id)""",
-    "changed": f"""
-        woken AS (
-            UPDATE {{outbox}} SET due_at = (SELECT now FROM given)
-            WHERE {_unlocked(f"held_since IS NOT NULL AND claim IS NULL AND {_subjects('changed')}")})""",
-    "history": f"""
-        recorded AS (
-            INSERT INTO {{history}} ({", ".join(_HISTORY_COLUMNS)}, recorded_at)
-            SELECT {_decoded(_HISTORY_COLUMNS)}, recorded_at FROM given, json_to_recordset(parts -> 'history') AS (
-                {_ENVELOPE_RECORD}, role text, outcome text, status text, reason text, sent text,
-                recorded_at timestamptz))""",
-    "sends": f"""
-        sent AS (
-            INSERT INTO {{outbox}} ({", ".join(ADDRESSED_COLUMNS)}, created_at, due_at)
-            SELECT {_decoded(ADDRESSED_COLUMNS)}, now,
-                CASE WHEN NOT parked THEN coalesce(at, now + make_interval(secs => delay)) END
-            FROM given, json_to_recordset(parts -> 'sends') AS (
-                {_ENVELOPE_RECORD}, key text, line text, timeout text, undo text,
-                at timestamptz, delay float8, parked boolean))""",
-}
-
-
-@cache
-def _merged(tables: Tables, names: tuple[str, ...]) -> Executable:
-    given = """given AS MATERIALIZED (
-        SELECT CAST(CAST(:parts AS text) AS json) AS parts,
-            coalesce(CAST(:now AS timestamptz), statement_timestamp()) AS now)"""
-    result = "1"
-    if "notify" in names:
-        result = "count(pg_notify(value ->> 0, value ->> 1)) FROM given, json_array_elements(parts -> 'notify')"
-    steps = [given, *(_PARTS[name] for name in names if name != "notify")]
-    return statement(tables, f"WITH {', '.join(steps)} SELECT {result}")
 
 
 def _write_in_steps(tables: Tables, connection: Connection, parts: Parts, now: datetime) -> None:

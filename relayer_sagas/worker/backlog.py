@@ -17,7 +17,9 @@ _MOST_WAITING = 256  # rows that wait for a busy saga do not stop the claiming o
 
 
 class Backlog:
-    def __init__(self, processors: Mapping[str, Processor], concurrency: int, lease: float) -> None:
+    def __init__(self, processors: Mapping[str, Processor], concurrency: int, lease: float, *, is_told: bool) -> None:
+        """`is_told` says that `want` is called for whatever a delivery makes due."""
+        self._is_told = is_told
         self.processors = processors
         self.is_deep = False  # whether the last claim left more behind
         self._concurrency = concurrency
@@ -85,7 +87,19 @@ class Backlog:
             if rows[0].starts is not None:
                 self._has_suspect = False
             self._seconds_each += (max(seconds / len(rows), 1e-6) - self._seconds_each) * 0.3
-            self._is_wanted = True  # it may have sent, or woken, something
+            # What it sent or woke is announced, but not the next of a line.
+            self._is_wanted = self._is_wanted or not self._is_told or any(row.line for row in rows)
+
+    def lease_for(self, consumer: str) -> float | None:
+        """A send is taken over only when nothing else can be due, so it overtakes nothing."""
+        is_idle = not (self._waiting or self._is_wanted or self._is_claiming)
+        return (
+            self._lease if is_idle and consumer in self.processors and not self.processors[consumer].is_paused else None
+        )
+
+    def adopt(self, row: Row) -> None:
+        with self._lock:
+            self._waiting[row] = monotonic()
 
     def give_back(self, rows: list[Row]) -> None:
         with self._lock:

@@ -32,6 +32,7 @@ class Work:
 class Lane:
     def __init__(self, worker: "Supervisor", first: Callable[[Link], None] | None = None) -> None:
         self.link = Link(worker.database)
+        self.link.successor = worker.backlog if worker.database.is_postgres else None
         self.work: Work | None = None
         self.is_abandoned = False
         self._worker = worker

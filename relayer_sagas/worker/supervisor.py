@@ -72,7 +72,7 @@ class Supervisor:
         database.is_checked = False
         with Link(database) as link:
             app._check_schema(link)
-        self.backlog = Backlog(processors, concurrency, settings.lease)
+        self.backlog = Backlog(processors, concurrency, settings.lease, is_told=database.is_postgres)
         self.side_engine = database.side_engine()
         self.stopped, self._wake_up = self.runtime.event(), self.runtime.event()
         try:
@@ -164,7 +164,7 @@ class Supervisor:
                 self._check_for_silence(link, now)
 
     def _replace(self, index: int, work: Work) -> None:
-        """A thread cannot be interrupted, so one that outlasts its time limit is left behind, with nothing to commit."""
+        """A thread cannot be interrupted, so one past its time limit is left behind, with nothing to commit."""
         lane = self._lanes[index]
         connection = lane.link.connection
         if connection is not None:
