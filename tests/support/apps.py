@@ -278,7 +278,8 @@ class Apps:
         if not self.is_async:
             self._made.append(SyncApp(url, **options))
         else:
-            url = url.set(drivername=f"postgresql+{self._driver}") if url.drivername == "postgresql" else url
+            if url.drivername == "postgresql+psycopg":
+                url = url.set(drivername=f"postgresql+{self._driver}")
             self._made.append(AsyncApp(AsyncRelayer(url, **options), self._loop))
         return self._made[-1]
 
