@@ -1,0 +1,1 @@
+"""Two services, each with its own database, that run one saga over RabbitMQ or NATS."""
