@@ -117,7 +117,10 @@ class _Loop:
             result = function(*args, **kwargs)
             return await result if inspect.iscoroutine(result) else result
 
-        return _await(run()) if _is_on_loop() else asyncio.run_coroutine_threadsafe(run(), self._loop).result()
+        if not _is_on_loop():
+            return asyncio.run_coroutine_threadsafe(run(), self._loop).result()
+        result = function(*args, **kwargs)
+        return _await(result) if inspect.iscoroutine(result) else result
 
     def close(self):
         self._loop.call_soon_threadsafe(self._loop.stop)

@@ -1,0 +1,141 @@
+"""Which rows a worker takes, and what its claim on them is worth."""
+
+from datetime import timedelta
+
+from sqlalchemy import event, func, select, update
+
+from relayer_sagas import Action, EnvelopeHook
+from tests.pipeline.shop import (
+    HOUR,
+    LONG_AGO,
+    OUTBOX,
+    Counting,
+    Order,
+    Ping,
+    Pong,
+    Step,
+    dead_letter,
+    note,
+    notes,
+    open_shop,
+    outbox,
+)
+from tests.support.apps import Event, SyncApp, blocking, sleep
+from tests.support.processes import wait_until
+
+SHORT = timedelta(milliseconds=50)
+
+
+def test_a_backlog_of_one_consumer_does_not_starve_another(app):
+    open_shop(app, app.consumer("pings").handler(note))
+    app.post(*[Ping()] * 40)
+    app.post(Pong())
+    assert app.run_until_idle() == 41
+    assert notes(app).index("pong") < 20
+
+
+def test_a_slow_handler_keeps_its_message_past_the_lease(postgres_apps):
+    app, other, started, may_finish = postgres_apps(), postgres_apps(), Event(), Event()
+
+    def slow(ping: Ping, ctx):
+        started.set()
+        may_finish.wait()
+
+    other.consumer("pings").handler(note).build()
+    open_shop(app, app.consumer("pings").handler(slow))
+    app.post(Ping())
+    with app.worker(lease=SHORT * 4):
+        started.wait()
+        wait_until(lambda: app.scalars(select(OUTBOX.c.seq).where(OUTBOX.c.claimed_until < func.now())))
+        assert other.run_until_idle() == 0
+        may_finish.set()
+    assert (outbox(app), notes(app)) == ([], [])
+
+
+def test_a_slow_handlers_failure_counts_though_another_worker_looks_just_then(postgres_apps):
+    app, other, attempts = postgres_apps(), postgres_apps(), []
+
+    def slow(ping: Ping, ctx):
+        attempts.append(ctx.attempt)
+        sleep(0.3)
+        raise PermissionError
+
+    class BetweenRollbackAndVerdict(EnvelopeHook):
+        def abandon_scope(self, envelope, ctx):
+            blocking(other.run_until_idle)
+
+    other.consumer("pings").handler(note).build()
+    builder = app.consumer("pings").handler(slow).hook(BetweenRollbackAndVerdict())
+    open_shop(app, builder.on_error(PermissionError, Action.DEAD_LETTER))
+    app.post(Ping())
+    with app.worker(lease=SHORT * 4):
+        wait_until(lambda: not outbox(app))
+    assert (attempts, notes(app), dead_letter(app).error_type) == ([1], [], "PermissionError")
+
+
+def test_a_claim_that_was_lost_before_it_started_is_skipped(postgres_apps):
+    app, other, started, may_finish, mine = postgres_apps(), postgres_apps(), Event(), Event(), []
+
+    def slow(step: Step, ctx):
+        mine.append(step.name)
+        started.set()
+        may_finish.wait()
+
+    other.consumer("orders").saga(Counting()).build()
+    open_shop(app, app.consumer("orders").handler(slow).saga(Counting()))
+    app.post(Step(1, "running"), Step(1, "waiting"))
+    with app.worker():
+        started.wait()
+        app.execute(update(OUTBOX).where(OUTBOX.c.seq == 2).values(claimed_until=LONG_AGO))
+        assert other.run_until_idle() == 1
+        may_finish.set()
+        app.post(Step(1, "last"))
+        wait_until(lambda: not outbox(app))
+    assert (mine, app.sagas.get(Order, 1).count) == (["running", "last"], 3)
+
+
+def test_a_message_that_was_only_ever_claimed_is_never_blamed(app):
+    attempts = []
+
+    def handler(ping: Ping, ctx):
+        attempts.append(ctx.attempt)
+
+    open_shop(app, app.consumer("pings").handler(handler).retry([]))
+    app.post(Ping())
+    app.execute(update(OUTBOX).values(claim=1, claimed_until=LONG_AGO + 1_000_000 * HOUR))
+    assert app.run_until_idle() == 0
+    app.execute(update(OUTBOX).values(claimed_until=LONG_AGO))
+    assert (app.run_until_idle(), attempts, app.dead_letters.find()) == (1, [1], [])
+
+
+def test_a_claim_keeps_to_its_limit_and_the_index_when_statistics_say_one_row(postgres_url):
+    app, plans, started, may_finish = SyncApp(postgres_url), [], Event(), Event()
+
+    def slow(ping: Ping, ctx):
+        started.set()
+        may_finish.wait()
+
+    open_shop(app, app.consumer("pings").handler(slow))
+    app.post(Ping())
+    app.execute("ALTER TABLE relayer_outbox SET (autovacuum_enabled = false); ANALYZE relayer_outbox")
+    app.execute("""
+        INSERT INTO relayer_outbox (consumer, message_id, type, body, version, source, created_at, due_at)
+        SELECT consumer, n, type, body, version, source, created_at, due_at
+        FROM relayer_outbox, generate_series(1, 100000) AS n""")
+
+    @event.listens_for(app.engine, "before_cursor_execute")
+    def explain(connection, cursor, statement, parameters, context, many):
+        if "SKIP LOCKED" in statement and "claimed_until" in statement and not plans:
+            cursor.execute("SAVEPOINT explained")
+            plans.append(cursor.execute(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {statement}", parameters).fetchone())
+            cursor.execute("ROLLBACK TO explained")
+
+    with app.worker(concurrency=1) as worker:
+        started.wait()
+        claimed = app.scalars(select(func.count()).where(OUTBOX.c.claim.is_not(None)))
+        worker.stop()
+        may_finish.set()
+    plan = plans[0][0][0]["Plan"]
+    assert claimed == [1]
+    assert plan["Shared Hit Blocks"] + plan["Shared Read Blocks"] < 100
+    app.close()
