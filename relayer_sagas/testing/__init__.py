@@ -1,0 +1,9 @@
+"""The test kit: `Harness` runs one story on a virtual clock, and `explore` tries every order of it.
+
+Base factories for factory-boy are in `relayer_sagas.testing.factories`.
+"""
+
+from relayer_sagas.testing.errors import HarnessError
+from relayer_sagas.testing.harness import Harness
+
+__all__ = ["Harness", "HarnessError"]

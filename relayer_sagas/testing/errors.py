@@ -1,0 +1,7 @@
+"""The test kit's error."""
+
+from relayer_sagas.errors import RelayerError
+
+
+class HarnessError(RelayerError):
+    """The test kit was used in a way that cannot work, or the application never came to rest."""

@@ -1,0 +1,64 @@
+"""Failures that a test asks for, struck at the last moment before a delivery commits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import event
+
+from relayer_sagas.context import BaseContext
+from relayer_sagas.messages import MessageType
+from relayer_sagas.testing.errors import HarnessError
+
+
+@dataclass
+class _Fault:
+    kinds: tuple[MessageType, ...]
+    consumer: str | None
+    error: Callable[[], BaseException]
+    times: int
+
+
+class Faults:
+    """It is a middleware."""
+
+    def __init__(self) -> None:
+        self._faults: list[_Fault] = []
+        self._struck: list[BaseException] = []
+
+    def add(
+        self, kinds: tuple[MessageType, ...], consumer: str | None, error: Callable[[], BaseException], times: int
+    ) -> None:
+        self._faults.append(_Fault(kinds, consumer, error, times))
+
+    def made(self, error: BaseException) -> bool:
+        return any(error is each for each in self._struck)
+
+    def require_all_struck(self) -> None:
+        """A test whose fault never struck proves nothing."""
+        for fault in self._faults:
+            names = " or ".join(kind.cls.__name__ for kind in fault.kinds)
+            raise HarnessError(
+                f"A fault for {names} was still waiting to strike {fault.times} more time(s) when the test ended. "
+                "Ask for it before the message is sent, and advance the clock to reach retries."
+            )
+
+    def __call__(self, message: object, ctx: BaseContext, call_next: Callable[[], Any]) -> Any:
+        delivery = ctx._delivery
+        for fault in self._faults:
+            if fault.consumer in (None, delivery.consumer.name) and any(type(message) is k.cls for k in fault.kinds):
+                transaction = delivery.transaction
+
+                @event.listens_for(transaction.session, "before_commit")
+                def strike(session: object, fault: _Fault = fault, transaction: Any = transaction) -> None:
+                    if transaction.is_committing:  # and not a savepoint
+                        self._strike(fault)
+
+                break
+        return call_next()
+
+    def _strike(self, fault: _Fault) -> None:
+        fault.times -= 1
+        self._faults = [each for each in self._faults if each.times > 0]
+        self._struck.append(fault.error())
+        raise self._struck[-1]

@@ -1,0 +1,233 @@
+"""Lending an application a throwaway database, a virtual clock and local routing, and taking them back."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple, TypeVar
+
+from sqlalchemy import URL, Engine, MetaData
+from sqlalchemy.orm import Session
+
+from relayer_sagas.app import BaseRelayer
+from relayer_sagas.consumer import Consumer
+from relayer_sagas.envelope import Envelope
+from relayer_sagas.errors import ConfigurationError
+from relayer_sagas.messages import MessageType
+from relayer_sagas.outcomes import Outcome
+from relayer_sagas.pipeline import DEFAULT_LEASE, Runner
+from relayer_sagas.router import Outgoing
+from relayer_sagas.sagas.kinds import MappedKind
+from relayer_sagas.storage import engines, scratch, writes
+from relayer_sagas.storage.database import Database
+from relayer_sagas.storage.link import Link
+from relayer_sagas.storage.records import Row
+from relayer_sagas.testing.errors import HarnessError
+from relayer_sagas.testing.loop import Loop
+from relayer_sagas.testing.routing import STUB, LocalRouter, Stubs
+from relayer_sagas.worker.settings import choose_processors
+
+T = TypeVar("T")
+
+
+class Send(NamedTuple):
+    kind: MessageType
+    envelope: Envelope
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    row: Row
+    outcome: Outcome
+    error: BaseException | None
+
+
+class Sandbox:
+    """Methods that touch the database are blocking code, to be reached through `call`."""
+
+    def __init__(
+        self, app: BaseRelayer, url: str | URL | None, metadatas: Iterable[MetaData], now: datetime, stack: ExitStack
+    ) -> None:
+        """`stack` undoes everything, also after a failure half way."""
+        server = _check(app, url)
+        self.app, self.now, self._stack = app, now, stack
+        self.sends: list[Send] = []
+        self.dated: set[str] = set()  # ids of messages that were scheduled with at=
+        self.on_outside_attempt: Callable[[Attempt], None] = lambda attempt: None
+        self.on_new_engine: Callable[[Engine], None] = lambda engine: None
+        self.is_delivering = False
+        self._attempts: list[Attempt] = []
+        self._loop = stack.enter_context(Loop()) if app._runtime.is_async else None
+        metadatas = list(dict.fromkeys([*app._sagas.metadatas, *metadatas]))
+
+        throwaway = ExitStack()
+        stack.callback(self.call, throwaway.close)
+        engine = self.call(throwaway.enter_context, scratch.throwaway(server, is_async=app._runtime.is_async))
+        scratch.flatten_schemas(engine, metadatas)
+        self.database = self._database_like(app._database, engine)
+        self.link = throwaway.enter_context(Link(self.database))
+        self.call(self._create_tables, metadatas)
+        self._lend()
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        if self._loop is None:
+            return function(*args)
+        from sqlalchemy.util.concurrency import in_greenlet
+
+        from relayer_sagas.asyncio.runtime import bridge
+
+        if not self._loop.is_current:
+            return self._loop.run(partial(bridge, function, *args))
+        if not in_greenlet():
+            raise HarnessError("An async stub or handler cannot call the harness. Await app.sagas there instead.")
+        return function(*args)
+
+    @cached_property
+    def sync_engine(self) -> Engine:
+        if self._loop is None:
+            return self.database.engine
+        twin = scratch.sync_twin(self.database.engine)
+        self._stack.callback(twin.dispose)
+        self.on_new_engine(twin)
+        return twin
+
+    def send(self, message: object, fields: Mapping[str, Any]) -> str:
+        """Put a message or an envelope in the outbox."""
+        if not isinstance(message, Envelope):
+            blank: dict[str, Any] = dict.fromkeys(("id", "tenant", "correlation_id", "headers", "after", "at"))
+            outgoing = self.router.address(message, causation_id=None, **{**blank, "source": "relayer", **fields})
+        elif kind := self.router.types.get(message.type):
+            self.router.check_size(message)
+            rows = [consumer.row_for_arrival(message) for consumer in self.router.consumers_of(message.type)]
+            outgoing = Outgoing(message, kind, rows)
+        else:
+            raise HarnessError(f"No consumer or stub knows {message.type!r}. Give the envelope to pipeline.deliver().")
+        self.write(outgoing.effects())
+        return outgoing.envelope.id
+
+    def write(self, effects: Sequence[object]) -> None:
+        with self.link.transaction() as connection:
+            writes.write(self.database, connection, effects, self.now)
+        self.committed(effects)
+
+    def stub(self, kind: MessageType, function: Callable[[Any], Any]) -> None:
+        self.router.learn(kind)
+        self._stubs.add(kind, function)
+        with self.link.transaction() as connection:
+            scratch.readdress(self.database, connection, kind.name, STUB)
+
+    def waiting(self) -> list[scratch.Waiting]:
+        with self.link.transaction(write=False) as connection:
+            return scratch.waiting(self.database, connection)
+
+    def deliver(self, row: Row) -> Attempt:
+        """Run a claimed row through the real pipeline."""
+        return self._attend(self.runner(row.consumer).process, self.link, [row], DEFAULT_LEASE)
+
+    def receive(self, consumer: Consumer, envelope: Envelope) -> Attempt:
+        return self._attend(self.runner(consumer.name).receive, envelope)
+
+    def runner(self, name: str) -> Runner:
+        runner = self.app._processors[name]
+        assert isinstance(runner, Runner)
+        return runner
+
+    def decode(self, kind: MessageType, envelope: Envelope) -> Any:
+        upcasters = self.app._upcasters
+        return upcasters.decode(kind.codec, kind.name, envelope.body, stored=envelope.version, current=kind.version)
+
+    def committed(self, effects: Sequence[object]) -> None:
+        for effect in effects:
+            if type(effect) is Outgoing:
+                if not (effect.rows and effect.rows[0].timeout):
+                    self.sends.append(Send(effect.kind, effect.envelope))
+                if effect.rows and effect.rows[0].at:
+                    self.dated.add(effect.envelope.id)
+
+    def settled(self, row: Row, outcome: Outcome, error: BaseException | None) -> None:
+        if self.is_delivering:
+            self._attempts.append(Attempt(row, outcome, error))
+        else:
+            self.on_outside_attempt(Attempt(row, outcome, error))
+
+    def _attend(self, function: Callable[..., object], *args: Any) -> Attempt:
+        self.is_delivering, self._attempts = True, []
+        try:
+            function(*args)
+        finally:
+            self.is_delivering = False
+        if not self._attempts:
+            raise HarnessError("Something else took the message that the harness had claimed. Is a worker running?")
+        return self._attempts[-1]
+
+    def _database_like(self, real: Database, engine: Engine) -> Database:
+        database = Database(engine, schema=self.app._schema, is_async=real.is_async, clock=lambda: self.now)
+        database.session_class = _unrouted(real.session_class)
+        database.session_options = {name: value for name, value in real.session_options.items() if name != "binds"}
+        database.is_checked = True
+        return database
+
+    def _create_tables(self, metadatas: list[MetaData]) -> None:
+        with self.link.transaction() as connection:
+            scratch.create_tables(self.database, connection, metadatas)
+
+    def _lend(self) -> None:
+        """Whatever the test may change is a copy, so putting the old attributes back restores everything."""
+        app = self.app
+        self.keep(app)
+        app._consumers, app._unbuilt, app._session_setups = dict(app._consumers), [], list(app._session_setups)
+        app._sagas = catalog = copy.copy(app._sagas)
+        catalog.kinds = dict(catalog.kinds)
+        catalog._dispatchers = {name: list(pairs) for name, pairs in catalog._dispatchers.items()}
+        self._stubs = Stubs(app)
+        app._router = self.router = LocalRouter(app, self._stubs)
+        app._processors = {name: app._processors[name] for name in app._consumers} | {
+            STUB: Runner(self._stubs.consumer)
+        }
+        app._services = {name: [] for name in app._processors}
+        app._observers = [*app._observers, self]
+        app._database = self.database
+        for consumer in app._consumers.values():
+            self.keep(consumer)
+            consumer.policy = replace(consumer.policy, jitter=0.0)
+
+    def keep(self, thing: object) -> None:
+        """On leaving, give it back the attributes that it has now."""
+        attributes, saved = vars(thing), dict(vars(thing))
+
+        @self._stack.callback
+        def give_back() -> None:
+            attributes.update(saved)
+            for name in attributes.keys() - saved.keys():
+                del attributes[name]
+
+
+def _check(app: BaseRelayer, url: str | URL | None) -> URL | None:
+    """Returns the PostgreSQL server to work on, if there is one."""
+    if not isinstance(app, BaseRelayer):
+        raise HarnessError(f"The test kit takes a Relayer or an AsyncRelayer, not {type(app).__name__}.")
+    if isinstance(app._router, LocalRouter):
+        raise HarnessError("This application is already in a harness. Leave that first; explore() makes its own.")
+    if app._workers:
+        raise HarnessError("This application has a running worker, which would lose its database. Stop it first.")
+    choose_processors(app, None)  # refuses a consumer that was never built
+    server = None if url is None else engines.parse_url(url, is_async=app._runtime.is_async)
+    if server is not None and server.get_backend_name() == "postgresql":
+        return server
+    for kind in app._sagas.kinds.values():
+        if isinstance(kind, MappedKind) and kind.is_xmin:
+            raise ConfigurationError(
+                f'{kind.cls.__name__} is an XminSagaState, which needs PostgreSQL. Pass url="postgresql://..."; '
+                "the test kit makes a database of its own on that server."
+            )
+    return None
+
+
+@cache
+def _unrouted(base: type[Session]) -> type[Session]:
+    """A session class that picks its own engine would pick the real one."""
+    if base.get_bind is Session.get_bind:
+        return base
+    return type(base.__name__, (base,), {"get_bind": Session.get_bind})
