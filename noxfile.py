@@ -129,5 +129,5 @@ def campaign(session):
 @nox.session
 def benchmarks(session):
     """Measure speed against hand-written code."""
-    session.install("-e", ".[dev]")
+    session.install("-e", ".[dev]", "dbos", "pgqueuer", "uvloop")
     session.run("python", "-m", "tests.benchmarks", *session.posargs)

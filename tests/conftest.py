@@ -6,11 +6,15 @@ import os
 import pytest
 
 from tests.support.pgbouncer import PgBouncer
-from tests.support.postgres import Cluster, ScratchDatabase, Unavailable, shared_server
-from tests.support.processes import Processes
+from tests.support.postgres import Cluster, ScratchDatabase, Unavailable, find_binaries, shared_server
+from tests.support.processes import Processes, clean_up_on_sigterm
 
 THROUGH_PGBOUNCER = os.environ.get("RELAYER_TEST_PGBOUNCER") == "1"
 DATABASE_FIXTURES = {"url", "sqlite_url", "postgres_url", "own_postgres"}
+
+
+def pytest_sessionstart():
+    clean_up_on_sigterm()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -109,3 +113,10 @@ def processes(tmp_path):
     """Starts workers and other children in `tmp_path`, and kills those still running when the test ends."""
     with Processes(tmp_path) as started:
         yield started
+
+
+@pytest.fixture
+def postgres_binaries():
+    """For a test that starts servers by itself."""
+    with _or_skip(lambda: contextlib.nullcontext(find_binaries())) as folder:
+        yield folder

@@ -52,6 +52,11 @@ def server_folder(prefix):
     return folder
 
 
+def clean_up_on_sigterm():
+    """Treat SIGTERM like Ctrl-C, so that being stopped from outside leaves no server or worker behind."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
 class Process:
     """A child in its own process group, with its output in a file so that it never blocks on a full pipe."""
 
