@@ -1,15 +1,14 @@
 """An error as one line and an exit code."""
 
-import re
 from enum import IntEnum
 
 import click
 from sqlalchemy.exc import DBAPIError
 
-from relayer_sagas.cli.text import printable
+from relayer_sagas.cli.text import printable, without_passwords
 from relayer_sagas.errors import ConfigurationError, DatabaseUnavailableError, MessageError, RelayerError
 
-_PASSWORDS = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|((?:password|pwd)['\"]?\s*[=:]\s*)(?:'[^']*'|[^\s&]+)", re.IGNORECASE)
+_SEE_MORE = "Put --traceback before the command to see where."
 
 
 class ExitCode(IntEnum):
@@ -33,17 +32,11 @@ class Failure(click.ClickException):
             case RelayerError():
                 return cls(str(error))
             case DBAPIError():
-                return cls(f"The database refused a statement: {str(error.orig).splitlines()[0]}. {_SEE_MORE}")
+                cause = str(error.orig).partition("\n")[0]
+                return cls(f"The database refused a statement: {cause}. {_SEE_MORE}")
         return cls(f"{describe(error)} {_SEE_MORE}")
-
-
-_SEE_MORE = "Put --traceback before the command to see where."
 
 
 def describe(error: BaseException) -> str:
     text = str(error) if isinstance(error, RelayerError) else f"{type(error).__name__}: {error}"
     return text.rstrip(".: ") + "."
-
-
-def without_passwords(text: str) -> str:
-    return _PASSWORDS.sub(lambda found: f"{found[1] or found[2]}***", text)

@@ -47,7 +47,7 @@ def app_spec() -> str:
 
 
 def load_app(spec: str) -> BaseRelayer:
-    """Import `MODULE:ATTR`, looking in the current folder first. ATTR may be a function that returns the application."""
+    """Import `MODULE:ATTR`, looking in the current folder first. ATTR may also be a function that returns it."""
     name, _, attribute = spec.partition(":")
     attribute = attribute.removesuffix("()")
     if name.endswith(".py") or not all(part.isidentifier() for part in (*name.split("."), *attribute.split("."))):

@@ -1,60 +1,171 @@
 """The `worker` command."""
 
+import asyncio
 import logging
 import signal
+import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
+from time import monotonic
 from types import FrameType
 
 import click
 
 from relayer_sagas.app import BaseRelayer
-from relayer_sagas.cli.loading import pass_app, run_blocking
+from relayer_sagas.cli import fleet, probes
+from relayer_sagas.cli.errors import Failure
+from relayer_sagas.cli.loading import app_option, app_spec, load_app, run_blocking
+from relayer_sagas.cli.options import Duration
+from relayer_sagas.cli.probes import Pulse
+from relayer_sagas.durations import seconds
+from relayer_sagas.operations.health import is_stalled, of_worker
+from relayer_sagas.operations.values import counted
 from relayer_sagas.worker.drain import drain
 from relayer_sagas.worker.settings import Settings
 from relayer_sagas.worker.supervisor import Supervisor
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
+
+
+def _seconds_option(name: str, default: timedelta, help: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    given = f"{default.total_seconds():g}"
+    return click.option(name, type=Duration(), default=given, metavar="SECONDS", show_default=True, help=help)
+
+
+_count_option = partial(click.option, metavar="N", show_default=True)
 
 
 @click.command()
-@click.option("--concurrency", type=click.IntRange(1), default=4)
-@click.option("--consumer", "consumers", multiple=True)
-@click.option("--lease", type=float, default=10)
-@click.option("--poll-interval", type=float, default=0.5)
-@click.option("--stop-timeout", type=float, default=10)
-@click.option("--until-idle", is_flag=True)
-@pass_app
+@_count_option("--concurrency", type=click.IntRange(1, 10_000), default=4, help="Deliveries at once, in each process.")
+@_count_option("--processes", type=click.IntRange(1, 256), default=1, help="Worker processes, under a supervisor.")
+@click.option("--consumer", "consumers", multiple=True, metavar="NAME", help="Serve only this one. May be repeated.")
+@click.option("--until-idle", is_flag=True, help="Handle what is due, one at a time in each process, then exit.")
+@_seconds_option("--lease", Settings.LEASE, "How long a dead worker's claims last.")
+@_seconds_option("--poll-interval", Settings.POLL_INTERVAL, "How often an idle worker looks for work.")
+@_seconds_option("--stop-timeout", Settings.STOP_TIMEOUT, "How long a stop waits for running handlers.")
+@_seconds_option("--hang-timeout", timedelta(seconds=30), "How long a process may take to start, or be frozen.")
+@click.option("--health-port", type=click.IntRange(1, 65_535), metavar="PORT", help="Serve /live and /ready here.")
+@click.option("--health-host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Where they listen.")
+@click.option("--log-level", type=_LEVELS, help="For the library's log.  [default: info, or the application's set-up]")
+@click.option("--tether", type=int, hidden=True)
+@app_option(hidden=True)
 def worker(
-    app: BaseRelayer,
     concurrency: int,
+    processes: int,
     consumers: tuple[str, ...],
-    lease: float,
-    poll_interval: float,
-    stop_timeout: float,
     until_idle: bool,
+    lease: timedelta,
+    poll_interval: timedelta,
+    stop_timeout: timedelta,
+    hang_timeout: timedelta,
+    health_port: int | None,
+    health_host: str,
+    log_level: str | None,
+    tether: int | None,
 ) -> None:
-    """Deliver messages until SIGTERM or Ctrl-C."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s [%(process)d] %(message)s")
-    logging.getLogger("relayer_sagas").setLevel(logging.INFO)
-    times = [timedelta(seconds=each) for each in (lease, poll_interval, stop_timeout)]
-    settings = Settings.of(concurrency, consumers or None, *times)
-    if until_idle:
-        click.echo(f"Idle after {run_blocking(app, lambda: drain(app, settings))} attempts.")
-        return
-    supervisor = Supervisor(app, settings)
-    _on_stop_signal(supervisor.stop)
+    """Deliver messages until SIGTERM or Ctrl-C.
 
-    def run() -> None:
+    It then lets running deliveries finish. A second Ctrl-C ends it at once, which loses nothing.
+    """
+    spec, settings = app_spec(), Settings.of(concurrency, consumers or None, lease, poll_interval, stop_timeout)
+    patience = seconds(hang_timeout, "The hang timeout", positive=True)
+    runner: fleet.Fleet | _Single
+    if processes > 1:
+        command = _child_command(spec, settings, until_idle, patience, log_level)
+        runner = fleet.Fleet(command, processes, patience, settings.stop_timeout, until_idle)
+    else:
+        runner = _Single(settings, patience)
+    if tether is not None:
+        fleet.hold_tether(tether, runner.pulse, settings.stop_timeout)
+    with ExitStack() as stack:
+        if health_port is not None:
+            stack.enter_context(probes.serving(health_host, health_port, runner.pulse))
+        if isinstance(runner, fleet.Fleet):
+            _set_up_logging(log_level)
+            _on_stop_signal(runner.stop)
+            runner.run()
+            return
+        app = load_app(spec)
+        _set_up_logging(log_level)
+        run_blocking(app, partial(runner.drain if until_idle else runner.serve, app))
+
+
+class _Single:
+    """The worker in this process."""
+
+    def __init__(self, settings: Settings, patience: float) -> None:
+        self._settings = settings
+        self._patience = patience
+        self._supervisor: Supervisor | None = None
+        self._is_draining = False
+
+    def serve(self, app: BaseRelayer) -> None:
+        supervisor = Supervisor(app, self._settings)
+        if app._runtime.is_async:
+            # Through the loop, since a signal handler may have interrupted it anywhere.
+            loop = asyncio.get_running_loop()
+            _on_stop_signal(lambda: loop.is_closed() or loop.call_soon_threadsafe(supervisor.stop))
+        else:
+            _on_stop_signal(supervisor.stop)
         supervisor.start()
+        self._supervisor = supervisor
         supervisor.supervise()
 
-    run_blocking(app, run)
+    def drain(self, app: BaseRelayer) -> None:
+        # SIGTERM does what Ctrl-C does: the running delivery rolls back, and the claims are released.
+        signal.signal(
+            signal.SIGTERM, signal.getsignal(signal.SIGINT) if app._runtime.is_async else signal.default_int_handler
+        )
+        self._is_draining = True
+        try:
+            attempts = drain(app, self._settings)
+        except (KeyboardInterrupt, asyncio.CancelledError):
+            raise Failure("Stopped before the work was done.") from None
+        click.echo(f"Idle after {counted(attempts, 'attempt')}.")
+
+    def pulse(self) -> Pulse:
+        if self._supervisor is None:
+            return Pulse(True, True, ()) if self._is_draining else Pulse()
+        vitals = self._supervisor.vitals()
+        health = of_worker(vitals, self._patience)
+        return Pulse(True, not is_stalled(vitals, self._patience), health.problems, health.warnings)
 
 
-def _on_stop_signal(stop: Callable[[], None]) -> None:
+def _child_command(
+    spec: str, settings: Settings, until_idle: bool, patience: float, log_level: str | None
+) -> list[str]:
+    command = [sys.executable, "-m", "relayer_sagas.cli", f"--app={spec}"]
+    command += ["--traceback"] if click.get_current_context().find_root().params["traceback"] else []
+    command += ["worker", f"--concurrency={settings.concurrency}", f"--lease={settings.lease:f}"]
+    command += [f"--poll-interval={settings.poll_interval:f}", f"--stop-timeout={settings.stop_timeout:f}"]
+    command += [f"--hang-timeout={patience:f}", *(f"--consumer={name}" for name in settings.consumers or ())]
+    command += ["--until-idle"] if until_idle else []
+    return command + ([f"--log-level={log_level}"] if log_level else [])
+
+
+def _set_up_logging(level: str | None) -> None:
+    """An application that set up its own logging as it was imported keeps that."""
+    logger = logging.getLogger("relayer_sagas")
+    if not logger.hasHandlers():
+        logging.basicConfig(format="%(asctime)s %(levelname)s [%(process)d] %(message)s")
+        logger.setLevel(logger.level or logging.INFO)
+    if level:
+        logger.setLevel(level.upper())
+
+
+def _on_stop_signal(stop: Callable[[], object]) -> None:
+    first_at: float | None = None
+
     def handle(number: int, frame: FrameType | None) -> None:
+        nonlocal first_at
+        first_at = first_at or monotonic()
+        # One Ctrl-C can arrive twice, from the terminal and from a wrapper that passes it on.
+        if number == signal.SIGINT and monotonic() - first_at > 0.5:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
         stop()
 
-    for number in _STOP_SIGNALS:
+    for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, handle)

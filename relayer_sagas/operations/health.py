@@ -11,8 +11,7 @@ from relayer_sagas.storage import queues, retention, schema
 from relayer_sagas.storage.link import Link
 from relayer_sagas.worker.supervisor import Vitals
 
-STALL_SECONDS = 30.0  # a worker's own loop goes round four times a second
-
+_STALL_SECONDS = 30.0  # a worker's own loop goes round four times a second
 _LONG_TRANSACTION = timedelta(minutes=5)
 _MANY_TRANSACTIONS = 100_000  # for a holder whose age in time is not shown
 
@@ -55,12 +54,12 @@ def health(app: BaseRelayer, max_due_age: timedelta | None) -> Health:
     return Health(tuple(problems), tuple(warnings), max(ages.values(), default=None), holder.age if holder else None)
 
 
-def of_worker(vitals: Vitals) -> Health:
+def of_worker(vitals: Vitals, patience: float = _STALL_SECONDS) -> Health:
     """It does no I/O, so it answers whatever the database does."""
     problems, warnings = [], []
     if not vitals.is_running:
         problems.append("The worker is not running.")
-    elif is_stalled(vitals):
+    elif is_stalled(vitals, patience):
         problems.append(f"The worker's loop has not run for {monotonic() - vitals.ticked_at:.0f} s.")
     if vitals.outage is not None:
         problems.append("The worker cannot reach its database, and keeps trying.")
@@ -69,5 +68,5 @@ def of_worker(vitals: Vitals) -> Health:
     return Health(tuple(problems), tuple(warnings))
 
 
-def is_stalled(vitals: Vitals) -> bool:
-    return vitals.is_running and monotonic() - vitals.ticked_at > STALL_SECONDS
+def is_stalled(vitals: Vitals, patience: float) -> bool:
+    return vitals.is_running and monotonic() - vitals.ticked_at > patience

@@ -1,6 +1,7 @@
 """Checking what callers pass, and putting stored values into words."""
 
 from datetime import UTC, datetime, timedelta
+from itertools import pairwise
 
 from relayer_sagas.errors import MessageError
 from relayer_sagas.storage.records import storable
@@ -37,7 +38,7 @@ def ago(now: datetime, seconds: float) -> datetime:
 def spell(duration: timedelta) -> str:
     """In its two largest units, such as '3 h 5 min'."""
     left = int(abs(duration.total_seconds()))
-    for (size, unit), (smaller, next_unit) in zip(_UNITS, _UNITS[1:], strict=False):
+    for (size, unit), (smaller, next_unit) in pairwise(_UNITS):
         if left >= size:
             rest = left % size // smaller
             return f"{left // size} {unit} {rest} {next_unit}" if rest else f"{left // size} {unit}"

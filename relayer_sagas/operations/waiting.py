@@ -56,10 +56,7 @@ def find(
 def diagnose(status: SagaStatus | None, pending: Sequence[Pending]) -> tuple[str, bool]:
     """In words, and whether it is stuck."""
     has_ended = status in (SagaStatus.COMPLETED, SagaStatus.REJECTED)
-    if status is None:
-        standing = "It has not started. "
-    else:
-        standing = f"It has ended as {status.value}. " if has_ended else ""
+    standing = f"It has ended as {status}. " if has_ended else "" if status else "It has not started. "
     if pending and pending[0].stage is Stage.DEAD:
         return f"{standing}{pending[0].explanation} Fix the cause and replay it, or discard it.", True
     # A held message waits for the saga, not the saga for it.

@@ -38,7 +38,7 @@ def count_by_consumer(database: Database, connection: Connection, now: datetime)
 
 def count_dead(database: Database, connection: Connection) -> dict[str, int]:
     consumer = database.tables.dead_letters.c.consumer
-    return {name: count for name, count in connection.execute(select(consumer, func.count()).group_by(consumer))}
+    return {record[0]: record[1] for record in connection.execute(select(consumer, func.count()).group_by(consumer))}
 
 
 def count_due(database: Database, connection: Connection, consumer: str, now: datetime) -> int:
