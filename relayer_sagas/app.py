@@ -71,6 +71,8 @@ class BaseRelayer:
             isinstance(schema, str) and schema.isprintable() and 0 < len(schema.encode()) < 64
         ):
             raise ConfigurationError(f"A schema's name must be 1 to 63 bytes of printable text, not {schema!r}.")
+        if schema and "%" in schema:
+            raise ConfigurationError(f"A schema's name cannot hold '%', as {schema!r} does. Choose another.")
         self._runtime = runtime
         self._schema = schema
         self._database = Database(bind, schema=schema, is_async=runtime.is_async)

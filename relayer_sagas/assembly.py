@@ -22,7 +22,11 @@ from relayer_sagas.sagas.saga import BaseSaga, Saga
 if TYPE_CHECKING:
     from relayer_sagas.app import BaseRelayer
 
-_SAGA_METHODS = ("load", "create", "transition", "compensate", "on_rejected", "on_late")
+_SAGA_METHODS = {
+    **dict.fromkeys(("load", "create"), ("message", "ctx")),
+    **dict.fromkeys(("transition", "compensate", "on_late"), ("state", "message", "ctx")),
+    "on_rejected": ("state", "ctx"),
+}
 _LARGEST_BATCH = 10_000
 
 
@@ -195,7 +199,9 @@ def _check_saga(app: "BaseRelayer", saga: Any) -> None:
             "AsyncSaga for an AsyncRelayer" if app._runtime.is_async else "Saga, or use AsyncRelayer for async code"
         )
         raise ConfigurationError(f"{type(saga).__name__} does not suit this application. Derive it from {wanted}.")
-    require_sync(app._runtime, *(getattr(saga, method) for method in _SAGA_METHODS))
+    for method, arguments in _SAGA_METHODS.items():
+        require_sync(app._runtime, getattr(saga, method))
+        require_arguments(getattr(saga, method), *arguments)
 
 
 def _own(consumer: Consumer, owner: SagaDispatcher | HookKeeper) -> None:

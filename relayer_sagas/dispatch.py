@@ -54,9 +54,9 @@ def _through_hooks(delivery: Delivery) -> None:
 def _through_middleware(delivery: Delivery, depth: int) -> None:
     consumer = delivery.consumer
     if depth < len(consumer.middleware):
-        call_next = consumer.runtime.expose(partial(_through_middleware, delivery, depth + 1))
-        arguments = (delivery.message, delivery.context, call_next)
-        consumer.runtime.call(consumer.middleware[depth], *arguments, limit=delivery.transaction)
+        inner = partial(_through_middleware, delivery, depth + 1)
+        middleware = consumer.middleware[depth]
+        consumer.runtime.wrap(middleware, delivery.message, delivery.context, inner=inner, limit=delivery.transaction)
         return
     if consumer.runs_outside(delivery.row):
         for dispatcher in consumer.outside[delivery.envelope.type]:

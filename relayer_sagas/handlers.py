@@ -23,6 +23,10 @@ class Handler:
 
 
 def require_arguments(function: Any, *names: str) -> inspect.Signature:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise ConfigurationError(
+            f"{name_of(function)} is a generator, so calling it would run nothing. Use ctx.send() in place of yield."
+        )
     wanted = f"a function that takes ({', '.join(names)})"
     try:
         signature = inspect.signature(function)

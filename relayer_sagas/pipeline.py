@@ -62,7 +62,8 @@ class Runner:
                         # 2. Decode
                         current.message = consumer.decode(current.row)
                         # 3. Dispatch
-                        dispatch(current)
+                        with telemetry.dispatching(current.row):
+                            dispatch(current)
                         if current.used_session and current is not group[-1]:
                             transaction.pass_on()
                     current = None

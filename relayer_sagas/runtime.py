@@ -50,9 +50,9 @@ class Runtime:
             raise ConfigurationError(f"{name_of(function)} returned a coroutine. Use AsyncRelayer for async code.")
         return result
 
-    def expose(self, function: Callable[[], None]) -> Callable[[], Any]:
-        """Make one of our functions callable by application code, which awaits it under asyncio."""
-        return function
+    def wrap(self, middleware: Callable[..., Any], *args: Any, inner: Callable[[], None], limit: Limit) -> None:
+        """Call middleware with `inner` as its last argument, which it awaits under asyncio."""
+        self.call(middleware, *args, inner)
 
     def scope(self) -> Scope:
         """A runner whose functions share one copy of the context variables, so that what they set leaks nowhere."""

@@ -7,9 +7,9 @@ from sqlalchemy import URL, Connection, event
 from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 
 from relayer_sagas.effects import Effects
-from relayer_sagas.errors import ConfigurationError
+from relayer_sagas.errors import ConfigurationError, MessageError
 from relayer_sagas.session import DeliverySession
-from relayer_sagas.storage import writes
+from relayer_sagas.storage import schema, writes
 from relayer_sagas.storage.database import Database, label_of
 
 if TYPE_CHECKING:
@@ -61,10 +61,17 @@ class _Sends:
     def add(self, session: Session, effects: list[object]) -> None:
         # As session.add() does; without a transaction, rollback() and close() would pass unnoticed.
         session._autobegin_t()
-        if _is_committing(session):
+        root = session.get_transaction()
+        if root is not None and root._state.name == "COMMITTED":
+            raise MessageError("This session has just committed, so a send cannot join it. Send from before_commit.")
+        if _is_committing(root) or (not self._is_listening and _is_committing(session.get_nested_transaction())):
             # From one of the session's own listeners: ours may have run already, and none can be added just now.
             self._effects.extend(effects)
-            self._write(session)
+            try:
+                self._write(session)
+            except BaseException:
+                del self._effects[-len(effects) :]
+                raise
             return
         if not self._is_listening:
             self._is_listening = True
@@ -75,15 +82,20 @@ class _Sends:
         self._effects.extend(effects)
 
     def _before_commit(self, session: Session) -> None:
-        if self._effects and _is_committing(session):  # it is also called for a savepoint
+        if self._effects and _is_committing(session.get_transaction()):  # it is also called for a savepoint
             session.flush()
             self._write(session)
 
     def _write(self, session: Session) -> None:
-        database, effects = self._app._database, self._effects.take()
+        database, effects = self._app._database, self._effects[:]
         connection = connection_of(session, database)
+        if not database.has_outbox:
+            schema.check(database, connection)
+            database.has_outbox = True
         # PostgreSQL cannot prepare a transaction that has notified.
         self._due |= writes.write(database, connection, effects, database.given_time(), notify=not session.twophase)
+        # Only now: after an error here the session may be committed again, and must not be without them.
+        del self._effects[: len(effects)]
         if self._is_listening:
             self._written += effects
 
@@ -96,9 +108,8 @@ class _Sends:
             self._written, self._due = [], set()
 
 
-def _is_committing(session: Session) -> bool:
-    root = session.get_transaction()
-    return root is not None and getattr(root._current_fn, "__name__", "") in ("commit", "_prepare_impl")
+def _is_committing(transaction: SessionTransaction | None) -> bool:
+    return transaction is not None and getattr(transaction._current_fn, "__name__", "") in ("commit", "_prepare_impl")
 
 
 def _bind_arguments(session: Session, database: Database) -> dict[str, Any]:

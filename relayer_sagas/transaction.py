@@ -1,5 +1,6 @@
 """The transaction of one attempt: its session, what it has buffered, and whatever dooms it."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -23,6 +24,8 @@ from relayer_sagas.storage.connection import WatchedConnection, out_of_time
 from relayer_sagas.storage.engines import begin_immediate
 from relayer_sagas.storage.link import Link
 from relayer_sagas.storage.records import Row
+
+logger = logging.getLogger("relayer_sagas")
 
 
 class ConflictError(StaleDataError):
@@ -167,6 +170,8 @@ class Transaction:
         return self.connection is not None and self.connection.waiting_since is not None
 
     def add(self, effects: Iterable[object]) -> None:
+        if self.is_committing and self.require_connection().get_transaction() is not self._root:
+            raise DeliveryError("This delivery has already committed, so it can send no more. Send from before_commit.")
         self.effects.extend(effects)
         if self.is_committing:  # from one of the session's event listeners
             self._write_effects()
@@ -258,7 +263,13 @@ class Transaction:
         assert root is not None
         self.is_committing = self.is_in_doubt = True
         connection.guarded = False
-        root.commit()
+        commits = connection.commits
+        try:
+            root.commit()
+        except Exception:
+            if connection.commits == commits:
+                raise
+            logger.exception("A listener of the session failed after the delivery had committed, which stands.")
         self.is_in_doubt = False
         if self._kept and self.link.successor:
             self.link.successor.adopt(self._kept)

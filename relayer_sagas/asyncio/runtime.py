@@ -12,7 +12,8 @@ import sqlalchemy.util
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.util import greenlet_spawn
 
-from relayer_sagas.runtime import Event, Job, Limit, Runtime, Scope
+from relayer_sagas.errors import DeliveryError
+from relayer_sagas.runtime import Event, Job, Limit, Runtime, Scope, name_of
 
 T = TypeVar("T")
 
@@ -36,8 +37,18 @@ class AsyncRuntime(Runtime):
             return result
         return wait(result if limit is None else _limited(result, limit))
 
-    def expose(self, function: Callable[[], None]) -> Callable[[], Any]:
-        return partial(bridge, function)
+    def wrap(self, middleware: Callable[..., Any], *args: Any, inner: Callable[[], None], limit: Limit) -> None:
+        calls = []
+
+        def call_next() -> Awaitable[None]:
+            calls.append(bridge(inner))
+            return calls[-1]
+
+        self.call(middleware, *args, call_next, limit=limit)
+        if forgotten := [call for call in calls if inspect.getcoroutinestate(call) == inspect.CORO_CREATED]:
+            for call in forgotten:
+                call.close()
+            raise DeliveryError(f"{name_of(middleware)} did not handle the message: write 'await call_next()'.")
 
     def scope(self) -> Scope:
         # A coroutine sees its task's context variables, so a scope of its own takes a task of its own.

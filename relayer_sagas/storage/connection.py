@@ -1,14 +1,15 @@
 """A connection that remembers what went wrong on it, and that a worker can watch and cut from outside."""
 
 import os
+import re
 import socket
 import sqlite3
 from contextlib import suppress
 from datetime import datetime
 from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
 
-from sqlalchemy import Connection, Engine, NestedTransaction, event
+from sqlalchemy import Connection, Engine, NestedTransaction, TextClause, event
 from sqlalchemy.engine import ExceptionContext
 
 from relayer_sagas.errors import DatabaseUnavailableError, DeliveryError, TimeLimitError
@@ -17,6 +18,7 @@ from relayer_sagas.errors import DatabaseUnavailableError, DeliveryError, TimeLi
 _OUTAGE_STATES = ("08", "25006", "53100", "53300", "57P0")
 _OUTAGE_CODES = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 _CONFLICT_STATES = ("40001", "40P01")
+_ENDING = re.compile(r"\s*(commit|end|abort|rollback(?!(\s+(work|transaction))?\s+to\b))\b", re.IGNORECASE)
 
 
 class WatchedConnection(Connection):
@@ -30,6 +32,7 @@ class WatchedConnection(Connection):
     backend: tuple[int, datetime] | None = None  # the running attempt's server process and transaction start
     guarded = False  # set while application code could reach this connection
     broken_rule: DeliveryError | None = None
+    commits = 0
     severed = False
     silent = False
     _follows_savepoints = False
@@ -45,9 +48,13 @@ class WatchedConnection(Connection):
 
     def _commit_impl(self) -> None:
         if self.guarded:
-            self.broken_rule = DeliveryError("Only the pipeline may commit a delivery. Remove the call to commit().")
-            raise self.broken_rule
+            self._refuse_to_end()
         self._call(super()._commit_impl, (), {})
+        self.commits += 1
+
+    def _refuse_to_end(self) -> NoReturn:
+        self.broken_rule = DeliveryError("Only the pipeline may end a delivery. Remove the commit or the rollback.")
+        raise self.broken_rule
 
     def _rollback_impl(self) -> None:
         self.waiting_since = monotonic()
@@ -63,6 +70,13 @@ class WatchedConnection(Connection):
         return super().begin_nested()
 
     def _call(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (
+            self.guarded
+            and args
+            and type(args[0]) in (str, TextClause)
+            and _ENDING.match(getattr(args[0], "text", args[0]))
+        ):
+            self._refuse_to_end()
         now = monotonic()
         if self.deadline is not None and now > self.deadline:
             raise out_of_time(self.time_limit)

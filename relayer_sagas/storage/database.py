@@ -50,6 +50,7 @@ class Database:
             fix = "" if is_async else " For an AsyncEngine, use AsyncRelayer."
             raise ConfigurationError(f"Expected a URL, an engine or a sessionmaker, not {type(bind).__name__}.{fix}")
         self.owns_engine = self._engine is None
+        self.has_outbox = False
         self.is_checked = False  # whether its tables were found to suit this code
         self.is_postgres = self.url.get_backend_name() == "postgresql"
         # SQLite has no schemas; ignoring it there lets one set-up serve both databases.

@@ -77,8 +77,8 @@ def make_engine(url: URL, *, is_async: bool) -> Engine:
         weakref.finalize(engine, shutil.rmtree, folder, ignore_errors=True)
     if engine.dialect.name == "sqlite":
         _set_up_sqlite(engine, durable=folder is None)
-    elif driver != "asyncpg":
-        event.listen(engine, "connect", _stop_preparing_behind_a_pooler)
+    else:
+        event.listen(engine, "connect", _stop_preparing_behind_a_pooler, insert=True)
     return engine
 
 
@@ -100,8 +100,17 @@ def is_behind_pooler(dbapi_connection: Any) -> bool:
 
 
 def _stop_preparing_behind_a_pooler(dbapi_connection: Any, record: Any) -> None:
-    if is_behind_pooler(dbapi_connection):
-        record.driver_connection.prepare_threshold = None
+    """Each transaction may get another server connection, which knows nothing prepared on the last."""
+    driver = dbapi_connection.driver_connection if hasattr(dbapi_connection, "driver_connection") else dbapi_connection
+    if hasattr(driver, "prepare_threshold"):
+        if is_behind_pooler(dbapi_connection):
+            driver.prepare_threshold = None
+        return
+    # asyncpg would name even the statement that asks, so it begins with no cache, and "" for every name.
+    usual = dbapi_connection._prepared_statement_cache, dbapi_connection._prepared_statement_name_func
+    dbapi_connection._prepared_statement_cache, dbapi_connection._prepared_statement_name_func = None, str
+    if not is_behind_pooler(dbapi_connection):
+        dbapi_connection._prepared_statement_cache, dbapi_connection._prepared_statement_name_func = usual
 
 
 def _set_up_sqlite(engine: Engine, *, durable: bool) -> None:

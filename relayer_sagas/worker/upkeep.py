@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from relayer_sagas import telemetry
 from relayer_sagas.errors import DatabaseUnavailableError
 from relayer_sagas.storage import activity, inbox, notifications, outbox
 from relayer_sagas.storage.connection import WatchedConnection
@@ -32,7 +33,7 @@ class Housekeeper:
         self._lock = threading.Lock()
         self._announced: set[str] = set()
         self._quiet: dict[WatchedConnection, float] = {}
-        self._purge_at = 0.0
+        self._purge_at = self._sample_at = 0.0
         self._is_ending = False
         self.job = worker.runtime.spawn(self._run, "relayer-housekeeper")
 
@@ -61,7 +62,7 @@ class Housekeeper:
                 self._wake_up.clear()
                 try:
                     self._round()
-                    pause = self._purge_at - monotonic()
+                    pause = min(self._purge_at, self._sample_at) - monotonic()
                 except Exception as error:
                     if not isinstance(error, DatabaseUnavailableError):
                         logger.exception("The worker's upkeep failed, and is tried again shortly.")
@@ -98,6 +99,10 @@ class Housekeeper:
                 before = database.now(connection) - worker.app._inbox_retention
                 is_done = inbox.purge(database, connection, before, _PURGE_ROWS) < _PURGE_ROWS
             self._purge_at = monotonic() + (_PURGE_SECONDS if is_done else 0.0)
+        if monotonic() >= self._sample_at:
+            self._sample_at = monotonic() + telemetry.SAMPLE_SECONDS
+            if not worker.is_stopping:
+                telemetry.sample_queues(self.link, worker.backlog.processors)
 
     def _check_on(self, watched: WatchedConnection, since: float) -> None:
         """A slow statement and a dead line look the same from the client. The server knows which it is."""

@@ -1,0 +1,1 @@
+from tests.support.apps import api, app, apps, postgres_app, postgres_apps  # noqa: F401
