@@ -5,6 +5,7 @@ import click
 from relayer_sagas.app import BaseRelayer
 from relayer_sagas.cli.loading import pass_app, run_blocking
 from relayer_sagas.errors import ConfigurationError
+from relayer_sagas.operations.sagas import kinds_of
 from relayer_sagas.sagas import diagram_history
 from relayer_sagas.sagas.diagram_graph import SagaGraph
 from relayer_sagas.sagas.kinds import Kind
@@ -52,7 +53,7 @@ def diagram(app: BaseRelayer, name: str | None, format_: str, declared: bool, ob
 
 
 def _chosen(app: BaseRelayer, name: str | None) -> list[Kind]:
-    kinds = list({kind.name: kind for kind in app._sagas.kinds.values()}.values())
+    kinds = kinds_of(app)
     if not kinds:
         raise ConfigurationError("This application has no sagas, so there is no process to draw.")
     if name is None:

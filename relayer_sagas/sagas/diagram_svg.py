@@ -44,21 +44,19 @@ class _Line:
         return self.size + 5
 
 
-def svg(graph: "SagaGraph", *, has_caption: bool = True) -> str:
+def svg(graph: "SagaGraph", *, has_caption: bool = True, is_one_saga: bool = False) -> str:
+    """For one saga's way, counts and sends are left out: the lines show where it went."""
     busiest = set(sorted(graph.moves, key=lambda move: -(move.count or 0))[:MOST_MOVES])
     moves = [move for move in graph.moves if move in busiest]
     named = {START} | {name for move in moves for name in (move.source, move.target)}
     steps = [step for step in graph.steps if step.name in named]
-    cards = {step.name: _card(step, moves) for step in steps}
+    cards = {step.name: _card(step, moves, is_one_saga) for step in steps}
     nodes = {name: _box_for(lines, 18, 9) for name, lines in cards.items()}
-    edges = {
-        move: Edge(nodes[move.source], _box_for(_label(move), 8, 4), nodes[move.target])
-        for move in moves
-        if move.source != move.target
-    }
+    labels = {move: _label(move, is_one_saga) for move in moves if move.source != move.target}
+    edges = {move: Edge(nodes[move.source], _box_for(labels[move], 8, 4), nodes[move.target]) for move in labels}
     width, height = lay_out(list(nodes.values()), list(edges.values()))
 
-    parts = [_edge(move, edge) for move, edge in edges.items()]
+    parts = [_edge(move, edge, labels[move]) for move, edge in edges.items()]
     parts += [_step(step, nodes[step.name], cards[step.name]) for step in steps]
     notes = [graph.basis] if has_caption else []
     if len(moves) < len(graph.moves):
@@ -77,22 +75,22 @@ def svg(graph: "SagaGraph", *, has_caption: bool = True) -> str:
     )
 
 
-def _label(move: "Move", prefix: str = "") -> list[_Line]:
+def _label(move: "Move", is_brief: bool, prefix: str = "") -> list[_Line]:
     colour = DRIFT_COLOURS[move.drift] if move.drift else _INK
-    lines = [_Line(prefix + move.title, f"message {move.drift or ''}", 12, colour, move.tally)]
-    for text, drift in move.send_lines:
+    lines = [_Line(prefix + move.title, f"message {move.drift or ''}", 12, colour, "" if is_brief else move.tally)]
+    for text, drift in [] if is_brief else move.send_lines:
         lines.append(_Line(text, f"send {drift or ''}", colour=DRIFT_COLOURS[drift] if drift else _FAINT))
     return lines
 
 
-def _card(step: "Step", moves: list["Move"]) -> list[_Line]:
+def _card(step: "Step", moves: list["Move"], is_brief: bool) -> list[_Line]:
     """A move that stays in its step is written inside it: loops would crowd the picture."""
     lines = [_Line(step.name, "name", 14, _INK)]
     if step.tally:
-        lines.append(_Line(step.tally, "resting"))
+        lines.append(_Line("it is here" if is_brief else step.tally, "resting"))
     for move in moves:
         if move.source == move.target == step.name:
-            lines += _label(move, "↻ ")
+            lines += _label(move, is_brief, "↻ ")
     return lines
 
 
@@ -107,7 +105,7 @@ def _step(step: "Step", box: Box, lines: list[_Line]) -> str:
     return f'<g class="step {step.kind}{" occupied" if step.count else ""}">{frame}{_text(box, lines)}</g>'
 
 
-def _edge(move: "Move", edge: Edge) -> str:
+def _edge(move: "Move", edge: Edge, label: list[_Line]) -> str:
     upper, *between, lower = edge.chain
     start = (_port(upper, between[0], upper.below), upper.y + upper.height / 2)
     end = (_port(lower, between[-1], lower.above), lower.y - lower.height / 2)
@@ -126,7 +124,7 @@ def _edge(move: "Move", edge: Edge) -> str:
         f'<g class="move {move.drift or ("taken" if move.count else "")}">'
         f'<path class="line" d="{path}" fill="none" stroke="{colour}" stroke-width="1.5"{dashes}/>'
         f'<path class="head" d="M{tip_x:.1f} {tip_y:.1f}l-4.5 {back}h9z" fill="{colour}"/>'
-        f"{_rectangle(edge.label, '')}{_text(edge.label, _label(move))}</g>"
+        f"{_rectangle(edge.label, '')}{_text(edge.label, label)}</g>"
     )
 
 
