@@ -88,6 +88,9 @@ class Catalog:
             if isinstance(keeper.kind, MappedKind):
                 self._check_database(keeper.kind)
         for keeper in sagas:
+            if keeper.is_keyed and isinstance(keeper.kind, MappedKind):
+                for message in keeper.types:
+                    keeper.kind.check_key(message)
             if overrides(keeper.saga, "compensate") and not consumer.keeps_history:
                 raise ConfigurationError(
                     f"{type(keeper.saga).__name__} compensates, which it does from its history. Remove .history(False)."

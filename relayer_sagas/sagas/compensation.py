@@ -102,6 +102,7 @@ class Compensator(Keeper):
         with Visit(self, delivery) as visit:
             loaded = self._enter(visit, step)
             delivery.call(saga.compensate, loaded.state, delivery.message)
+            visit.require_intact(SagaStatus.COMPENSATING)
             self.save(delivery, loaded, SagaStatus.COMPENSATING)
             self.record(delivery, loaded, Role.COMPENSATION, Outcome.APPLIED, visit.effects, step.reason)
         self.queue_next(delivery.transaction, delivery.row, loaded.subject, step)
@@ -114,6 +115,7 @@ class Compensator(Keeper):
             # Classes that inherit one on_rejected call it once between them.
             for saga in {type(saga).on_rejected: saga for saga in sagas}.values():
                 delivery.call(saga.on_rejected, loaded.state)
+            visit.require_intact(SagaStatus.COMPENSATING)
             self.save(delivery, loaded, SagaStatus.REJECTED)
             self.record(delivery, loaded, Role.REJECTION, Outcome.APPLIED, visit.effects, step.reason)
 

@@ -128,7 +128,7 @@ class SagaDispatcher(Keeper):
         delivery, kind = visit.delivery, self.kind
         transaction, envelope = delivery.transaction, delivery.envelope
         key = delivery.correlation_id = self.key_of(delivery, delivery.message)
-        visit.is_new = True
+        visit.is_new = visit.is_active = True
         Creating(transaction, kind)
         state = delivery.call(self.saga.create, delivery.message)
         if state is None:
@@ -144,12 +144,12 @@ class SagaDispatcher(Keeper):
 
     def _transition(self, visit: Visit, loaded: Loaded) -> None:
         delivery = visit.delivery
-        visit.is_transition = True
+        visit.is_active = True
         delivery.call(self.saga.transition, loaded.state, delivery.message)
-        visit.is_transition = False
-        self._require_attached(delivery, loaded)
+        visit.is_active = False
+        visit.require_intact(SagaStatus.ACTIVE)
         ending = visit.ending
-        self.save(delivery, loaded, ending.status if ending else loaded.row.saga_status)
+        self.save(delivery, loaded, ending.status if ending else SagaStatus.ACTIVE)
         self.record(delivery, loaded, Role.MESSAGE, Outcome.APPLIED, visit.effects, ending.reason if ending else None)
         if ending and ending.reason is not None:
             self.compensator.queue_next(delivery.transaction, delivery.row, loaded.subject, Step(ending.reason))
@@ -173,23 +173,15 @@ class SagaDispatcher(Keeper):
             transaction.fail(ConflictError("The saga was purged while this message was on its way to it."))
         visit.enter(loaded)
         before = self.kind.codec.encode(loaded.state) if isinstance(self.kind, DocumentKind) else None
-        version = loaded.expected
+        version, status = loaded.expected, loaded.row.saga_status
         delivery.call(saga.on_late, loaded.state, delivery.message)
-        self._require_attached(delivery, loaded)
+        visit.require_intact(status)
         if isinstance(self.kind, DocumentKind):
             is_changed = self.kind.codec.encode(loaded.state) != before
         else:
             is_modified = transaction.session.is_modified(loaded.row, include_collections=False)
             is_changed = is_modified or loaded.expected != version or bool(loaded.edited_in_place())
         if is_changed:
-            self.save(delivery, loaded, loaded.row.saga_status)
+            self.save(delivery, loaded, status)
         self.record(delivery, loaded, Role.MESSAGE, Outcome.LATE, visit.effects)
         delivery.outcome = Outcome.LATE
-
-    def _require_attached(self, delivery: Delivery, loaded: Loaded) -> None:
-        session, instance = delivery.transaction.session, instance_state(loaded.row)
-        if instance.session_id != session.hash_key or instance.deleted or instance in session._deleted:
-            raise DeliveryError(
-                f"The {self.kind.cls.__name__} was deleted or expunged. End a saga with ctx.complete(): "
-                "its row stays, so that a repeated starting message cannot start it again."
-            )

@@ -1,8 +1,9 @@
 """Saga state for plain handlers."""
 
 from contextvars import ContextVar
+from copy import deepcopy
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 
 from sqlalchemy.orm.exc import StaleDataError
 
@@ -37,14 +38,15 @@ class SagaScope(Generic[Document]):
 
     def __init__(self, delivery: Delivery, state: Document, is_new: bool) -> None:
         self._delivery = delivery
-        self._state = state
+        self._state = state  # as loaded; once the scope has ended, as it was left
         self._is_new = is_new
         self._is_open = True
 
     @property
     def state(self) -> Document:
         """For a new key, the class's defaults."""
-        return self._state
+        intents = self._intents() if self._is_open else []
+        return cast(Document, intents[-1].state) if intents and intents[-1].state is not None else self._state
 
     @property
     def is_new(self) -> bool:
@@ -54,7 +56,6 @@ class SagaScope(Generic[Document]):
         if type(state) is not type(self._state):
             raise DeliveryError(f"set_state takes a {type(self._state).__name__}, not {type(state).__name__}.")
         self._ask(_Intent(self, state))
-        self._state = state
 
     def complete(self) -> None:
         """End the saga. Later messages for its key run with no scope."""
@@ -78,6 +79,22 @@ class _Intent:
     def __init__(self, scope: SagaScope[Any], state: SagaDocument | None) -> None:
         self.scope = scope
         self.state = state
+
+
+class _ScopeTracker(Creating):
+    """Has a savepoint take back in-place edits, also of a document that has no row yet."""
+
+    def __init__(self, scope: SagaScope[Any], kind: DocumentKind) -> None:
+        super().__init__(scope._delivery.transaction, kind)
+        self._scope = scope
+
+    def mark(self) -> Any:
+        state = self._scope.state
+        return state, deepcopy(state.__dict__)
+
+    def restore(self, mark: Any) -> None:
+        state, fields = mark
+        state.__dict__.update(fields)
 
 
 @overload
@@ -113,6 +130,8 @@ class SagaHook(EnvelopeHook):
         owner = delivery and delivery.consumer.owners.get(envelope.type)
         if delivery and isinstance(owner, HookKeeper) and owner.hook is self:
             _current.set(owner.open(delivery))
+        elif (outer := _current.get()) and outer._delivery is not delivery:
+            _current.set(None)  # this delivery was begun inside another's handler
 
     def abandon_scope(self, envelope: Envelope, ctx: Any) -> None:
         if (scope := _current.get()) and ctx and scope._delivery is ctx._delivery:
@@ -143,7 +162,8 @@ class HookKeeper(Keeper):
         scope = SagaScope(delivery, state, is_new=loaded is None)
         delivery.correlation_id = subject_parts(self.kind.locate(key, delivery.envelope.tenant)[0])[2]
         start, before = len(delivery.transaction.effects), self.kind.codec.encode(state)
-        delivery.savers.append(partial(self._close, scope, key, loaded, state, before, start))
+        _ScopeTracker(scope, self.kind)
+        delivery.savers.append(partial(self._close, scope, key, loaded, before, start))
         return scope
 
     def reject(self, delivery: Delivery, reason: str) -> bool:
@@ -152,22 +172,18 @@ class HookKeeper(Keeper):
     def skip(self, transaction: Transaction, row: Row) -> None:
         pass
 
-    def _close(
-        self, scope: SagaScope[Any], key: str, loaded: Loaded | None, state: SagaDocument, before: bytes, start: int
-    ) -> None:
+    def _close(self, scope: SagaScope[Any], key: str, loaded: Loaded | None, before: bytes, start: int) -> None:
         """Saved with the handler's own work, not as an after-hook, so that no hook policy can drop it."""
         delivery, transaction = scope._delivery, scope._delivery.transaction
+        state = scope._state = scope.state
         scope._is_open = False
         intents, effects = scope._intents(), transaction.effects[start:]
         completes = bool(intents) and intents[-1].state is None
-        is_set = bool(intents) and not completes
-        state = intents[-1].state or state if is_set else state
-        is_changed = self.kind.codec.encode(state) != before or (is_set and loaded is None)
+        is_changed = (bool(intents) and not completes) or self.kind.codec.encode(state) != before
         sends = any(type(effect) is Outgoing for effect in effects)
         if not (is_changed or sends or completes):
             return
         if loaded is None:
-            Creating(transaction, self.kind)
             row = self.kind.new_row(state, transaction.session, transaction.database, key, delivery.envelope.tenant)
             transaction.session.add(row)
             loaded = self.watch(delivery, row, state, self.kind.subject_of(row))

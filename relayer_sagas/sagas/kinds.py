@@ -13,6 +13,7 @@ from sqlalchemy.orm.attributes import instance_state
 from relayer_sagas.codec import Codec
 from relayer_sagas.errors import ConfigurationError, DecodeError, DeliveryError, MessageError
 from relayer_sagas.keys import key_parts, key_text
+from relayer_sagas.messages import MessageType
 from relayer_sagas.sagas.documents import SagaDocument, Standing
 from relayer_sagas.sagas.state import SagaState, SagaStatus, TenantSagaState, XminSagaState
 from relayer_sagas.storage.database import Database
@@ -43,7 +44,7 @@ class Kind(ABC):
 
     @abstractmethod
     def locate(self, key: str, tenant: str | None) -> tuple[str, Identity]:
-        """The subject, which spells each key one way, and the primary key. Raises `MessageError` if it cannot be one."""
+        """The subject, which spells each key one way, and the primary key. Raises `MessageError` for a misfit."""
 
     @abstractmethod
     def subject_of(self, row: Any) -> str: ...
@@ -62,6 +63,10 @@ class Kind(ABC):
     def identity_of(self, subject: str) -> Identity:
         _, tenant, key = subject_parts(subject)
         return self.locate(key, tenant)[1]
+
+    def key_values(self, row: Any) -> list[object]:
+        """The parts of the primary key that saga code can reach."""
+        return []
 
     def require_instance(self, state: object, method: str) -> None:
         if not isinstance(state, self.cls):
@@ -109,6 +114,19 @@ class MappedKind(Kind):
         index = self._tenant_index
         identity = (*parts[:index], self.require_tenant(tenant), *parts[index:])
         return subject_of(self.name, tenant, key_text(parts)), identity
+
+    def key_values(self, row: Any) -> list[object]:
+        return [getattr(row, name) for name in self._identity]
+
+    def check_key(self, message: MessageType) -> None:
+        """Refuse a message whose key the default `load` could never look up."""
+        if message.key_fields and len(message.key_fields) != len(self._key):
+            aside = " Leave tenant_id out: it comes from the envelope." if self.is_tenanted else ""
+            raise ConfigurationError(
+                f"The key of {message.cls.__name__} is ({', '.join(message.key_fields)}), but the primary key of "
+                f"{self.cls.__name__} is ({', '.join(self._key)}). Name one field for each column in @message(key=), "
+                f"or override load.{aside}"
+            )
 
     def require_tenant(self, tenant: str | None) -> str:
         if tenant is None:

@@ -41,5 +41,5 @@ class HistoryEntry:
 
     @cached_property
     def message(self) -> Any:
-        """The typed message, lifted to today's version. Raises if this code cannot read it; `envelope` has the bytes."""
+        """The typed message, lifted to today's version. Raises if it cannot be read; `envelope` has the bytes."""
         return self._decode(self.envelope)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
+from sqlalchemy.orm.attributes import instance_state
+
 from relayer_sagas.delivery import Delivery
 from relayer_sagas.durations import schedule
 from relayer_sagas.errors import DeliveryError, MessageError
@@ -11,10 +13,12 @@ from relayer_sagas.router import Outgoing
 from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sagas.tracking import Loaded
 from relayer_sagas.storage.records import Cancelled, Row, storable, subject_parts
-from relayer_sagas.transaction import Spoiled
+from relayer_sagas.transaction import ConflictError, Spoiled
 
 if TYPE_CHECKING:
     from relayer_sagas.sagas.keeper import Keeper
+
+_UNBORN = ""  # stands for the subject while `create` has yet to return the state
 
 
 @dataclass(slots=True)
@@ -30,7 +34,8 @@ class Visit:
     reason: str | None = None
     was_applied = True
     loaded: Loaded | None = None
-    is_transition = False
+    _key_values: object = None
+    is_active = False  # whether `create` or `transition` is running
 
     def __init__(self, keeper: "Keeper", delivery: Delivery) -> None:
         self.keeper = keeper
@@ -59,9 +64,31 @@ class Visit:
 
     def enter(self, loaded: Loaded) -> None:
         self.loaded = loaded
+        self._key_values = self.keeper.kind.key_values(loaded.row)
         self.delivery.correlation_id = subject_parts(loaded.subject)[2]
         # If it is held, it is for this saga that it waits, whatever its own key.
         self.delivery.row.subject = loaded.subject
+        if self.is_new:
+            for effect in self.effects:
+                if isinstance(effect, Row | Cancelled) and effect.subject == _UNBORN:
+                    effect.subject = loaded.subject
+
+    def require_intact(self, status: SagaStatus) -> None:
+        """After saga code: refuse changes to the row that would cut it off from its history and timeouts."""
+        assert self.loaded is not None
+        row, kind, session = self.loaded.row, self.keeper.kind, self.delivery.transaction.session
+        instance, name = instance_state(row), kind.cls.__name__
+        if instance.session_id != session.hash_key or instance.deleted or instance in session._deleted:
+            raise DeliveryError(
+                f"The {name} was deleted or expunged. End a saga with ctx.complete(): "
+                "its row stays, so that a repeated starting message cannot start it again."
+            )
+        if row.saga_status != status:
+            if getattr(row, kind.version_attribute) != self.loaded.expected:  # a reload showed another's commit
+                self.delivery.transaction.fail(ConflictError(f"The {name} became {row.saga_status} meanwhile."))
+            raise DeliveryError(f"{name}.saga_status was assigned. Use ctx.complete() or ctx.reject() instead.")
+        if kind.key_values(row) != self._key_values:
+            raise DeliveryError(f"The {name}'s primary key was changed. A saga keeps the key that create gave it.")
 
     def load_by_key(self, message: object) -> object:
         key = self.keeper.key_of(self.delivery, message)
@@ -92,8 +119,9 @@ class Visit:
         return envelope.id
 
     def cancel_timeout(self, name: str) -> None:
-        # A saga that has ended has none left, and a new one has none yet.
-        self.delivery.add([Cancelled(self.loaded.subject, _checked(name))] if self.loaded else [])
+        # Allowed once the saga has ended too, where there is none left to cancel.
+        subject = self.loaded.subject if self.loaded else self._subject("cancel_timeout()")
+        self.delivery.add([Cancelled(subject, _checked(name))])
 
     def _end(self, verb: str, ending: Ending) -> None:
         self._subject(verb)
@@ -103,9 +131,9 @@ class Visit:
         self.delivery.add([ending])
 
     def _subject(self, verb: str) -> str:
-        if not self.is_transition or self.loaded is None:
-            raise DeliveryError(f"ctx.{verb} can be used only in transition: it needs a saga that is active.")
-        return self.loaded.subject
+        if not self.is_active:
+            raise DeliveryError(f"ctx.{verb} can be used only in create and transition: it needs an active saga.")
+        return self.loaded.subject if self.loaded else _UNBORN
 
 
 def _checked(name: str) -> str:
