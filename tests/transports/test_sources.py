@@ -2,11 +2,15 @@
 
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 
 from relayer_sagas import ConfigurationError, Envelope, Outcome, Relayer
+from relayer_sagas.storage import arrivals, inbox, outbox
+from relayer_sagas.storage.link import Link
+from relayer_sagas.storage.records import Row
 from relayer_sagas.transports.nats import Nats
 from tests.support.processes import wait_until
 from tests.support.proxy import Proxy
@@ -171,6 +175,29 @@ def test_a_repeat_of_a_message_that_is_being_handled_holds_nothing_up(drive_post
         wait_until(lambda: len(started) == 2, timeout=8)
         go_on.set()
     assert started == [1, 2]
+
+
+def test_two_workers_that_store_one_message_at_once_keep_one_copy(postgres_url):
+    app = Relayer(postgres_url)
+    app.create_tables()
+    first, shared, last = (Envelope.of(Reserve(order)) for order in range(3))
+    with Link(app._database) as one, Link(app._database) as other, ThreadPoolExecutor(1) as pool:
+        with one.transaction() as connection:
+            row, now = Row(shared, "warehouse"), app._database.now(connection)
+            outbox.store(app._database, connection, row, now, None)
+            inbox.reserve(app._database, connection, row, now)
+            rows = [Row(envelope, "warehouse") for envelope in (first, shared, last, first)]
+            duplicates = pool.submit(arrivals.store, other, rows)
+            blocked = "SELECT count(*) FROM pg_locks WHERE pg_backend_pid() = ANY (pg_blocking_pids(pid))"
+            wait_until(lambda: connection.exec_driver_sql(blocked).scalar())
+        assert set(duplicates.result()) == {rows[1], rows[3]}
+        with one.transaction() as connection:
+            stored = (
+                "SELECT o.message_id, i.message_id FROM relayer_outbox o LEFT JOIN relayer_inbox i ON pending = seq"
+            )
+            pairs = connection.exec_driver_sql(f"{stored} ORDER BY seq").all()
+    app.close()
+    assert pairs == [(envelope.id, envelope.id) for envelope in (shared, first, last)]
 
 
 def test_a_backlog_stays_with_the_broker_while_handlers_are_busy(drive_postgres, nats):
