@@ -113,7 +113,7 @@ def test_a_delivery_is_read_committed_whatever_the_engine_says(postgres_url):
     engine.dispose()
 
 
-@pytest.mark.parametrize("schema", ["queue", 'Odd "na:me" 100% {x}'])
+@pytest.mark.parametrize("schema", ["queue", 'Odd "na:me" {x}'])
 def test_the_librarys_tables_can_live_in_a_schema(postgres_apps, schema):
     app, plain = postgres_apps(schema=schema), postgres_apps()
     open_shop(app, app.consumer("orders").saga(Counting(lambda order, step, ctx: ctx.send(Pong()))))

@@ -192,7 +192,9 @@ def test_an_autocommit_engine_is_refused():
 
 
 @pytest.mark.parametrize(
-    "options", [{"schema": ""}, {"max_body_size": 0}, {"max_headers_size": "1"}, {"inbox_retention": 7}], ids=str
+    "options",
+    [{"schema": ""}, {"schema": "100%"}, {"max_body_size": 0}, {"max_headers_size": "1"}, {"inbox_retention": 7}],
+    ids=str,
 )
 def test_a_wrong_option_is_named(options):
     with pytest.raises(ConfigurationError, match=next(iter(options))):

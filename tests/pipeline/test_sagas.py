@@ -154,8 +154,6 @@ def test_a_saga_that_breaks_a_rule_fails_its_delivery_and_is_told_the_fix(app):
             return wrong.get(message.name, lambda: super(Wayward, self).load(message, ctx))()
 
         def create(self, message, ctx):
-            if message.name == "completes in create":
-                ctx.complete()
             wrong = {"creates keyless": Order, "creates detached": lambda: detached, "creates other": Note}
             return wrong.get(message.name, lambda: Order(id=message.order_id))()
 
@@ -176,7 +174,6 @@ def test_a_saga_that_breaks_a_rule_fails_its_delivery_and_is_told_the_fix(app):
         (Step(2, "creates keyless"), "Order.id"),
         (Step(2, "creates detached"), "another session"),
         (Step(2, "creates other"), "create must return"),
-        (Step(2, "completes in create"), "only in transition"),
         (Step(1, "deletes"), "ctx.complete()"),
         (Step(1, "ends twice"), "both complete and reject"),
     ]

@@ -5,7 +5,7 @@ from datetime import datetime
 from uuid import UUID, uuid4
 
 import pytest
-from sqlalchemy import ARRAY, ForeignKey, String, Text, Uuid, event, func
+from sqlalchemy import ARRAY, ForeignKey, Integer, String, Text, Uuid, event, func
 from sqlalchemy.orm import DeclarativeBase, Mapped, MappedAsDataclass, mapped_column
 
 from relayer_sagas import Outcome, Saga, SagaState, XminSagaState, message
@@ -76,20 +76,8 @@ class Unique(SagaState, Base):
     count: Mapped[int] = mapped_column(default=0)
 
 
-class Admission(SagaState, Base):
-    """Its names are ones that the library's own statements might use."""
-
-    __tablename__ = "admission"
-    id: Mapped[int] = mapped_column(primary_key=True)
-    count: Mapped[int] = mapped_column(default=0)
-    pid: Mapped[int | None]
-    now: Mapped[int | None]
-    parts: Mapped[int | None]
-    state_0: Mapped[int | None]
-
-
-class Admitted(SagaState, Base):
-    __tablename__ = "admitted"
+class Plain(SagaState, Base):
+    __tablename__ = "plain"
     id: Mapped[int] = mapped_column(primary_key=True)
     count: Mapped[int] = mapped_column(default=0)
 
@@ -152,7 +140,7 @@ def serve(app, saga):
     return pipeline
 
 
-@pytest.mark.parametrize("state", [WithMapperArguments, AsDataclass, Joined, SingleTable, Admission, Admitted])
+@pytest.mark.parametrize("state", [WithMapperArguments, AsDataclass, Joined, SingleTable])
 def test_each_way_to_declare_a_state_is_versioned(app, state):
     pipeline = serve(app, counting(state))
     assert [deliver(pipeline, Step(0)) for _ in range(2)] == [Outcome.APPLIED] * 2
@@ -174,12 +162,25 @@ def test_each_way_to_declare_a_state_survives_races_to_create_and_to_change_it(p
 def test_a_states_onupdate_columns_listeners_and_sql_expressions_take_effect(app):
     app.consumer("stamped").saga(counting(Stamped)).build()
     app.consumer("listened").saga(counting(Listened)).build()
-    by_sql = counting(Admitted, then=lambda state, ctx: ctx.is_new or setattr(state, "count", Admitted.count + 10))
+    by_sql = counting(Plain, then=lambda state, ctx: ctx.is_new or setattr(state, "count", Plain.count + 10))
     serve(app, by_sql)
     app.post(Step(1), Step(1))
     app.run_until_idle()
     assert app.sagas.get(Stamped, 1).changed_at is not None
-    assert (app.sagas.get(Listened, 1).doubled, app.sagas.get(Admitted, 1).count) == (4, 11)
+    assert (app.sagas.get(Listened, 1).doubled, app.sagas.get(Plain, 1).count) == (4, 11)
+
+
+@pytest.mark.parametrize("table", ["repairs", "admission", "admitted", "sent"])
+def test_a_states_names_never_clash_with_those_in_the_librarys_statements(postgres_app, table):
+    columns = ("parts", "now", "pid", "seq", "scope", "state_0", "key_0")
+    base = type("Base", (DeclarativeBase,), {})
+    body = {name: mapped_column(Text, default="mine") for name in columns}
+    body |= {"id": mapped_column(Integer, primary_key=True), "count": mapped_column(Integer, default=0)}
+    state = type("State", (SagaState, base), {"__tablename__": table, **body})
+    pipeline = serve(postgres_app, counting(state))
+    assert [deliver(pipeline, Step(1)) for _ in range(2)] == [Outcome.APPLIED] * 2, postgres_app.dead_letters.find()
+    found = postgres_app.sagas.get(state, 1)
+    assert (found.count, {getattr(found, name) for name in columns}) == (2, {"mine"})
 
 
 def test_composite_keys_that_join_to_the_same_text_are_different_sagas(app):
