@@ -9,6 +9,8 @@ from relayer_sagas.errors import SagaNotFoundError, UnknownMessageError
 from relayer_sagas.keys import key_text
 from relayer_sagas.outcomes import Outcome
 from relayer_sagas.sagas.compensation import Step
+from relayer_sagas.sagas.diagram_graph import SagaGraph
+from relayer_sagas.sagas.diagram_history import SAMPLE, observe
 from relayer_sagas.sagas.kinds import Kind
 from relayer_sagas.sagas.records import HistoryEntry, Role, Sent
 from relayer_sagas.sagas.state import SagaStatus
@@ -59,6 +61,10 @@ class Sagas:
             is_rejected = self._reject(own, state, key, reason, tenant)
         self._app._committed((), set(self._app._consumers))
         return is_rejected
+
+    def diagram(self, state: type, *, sample: int = SAMPLE) -> SagaGraph:
+        """The process as declared and as observed, with counts from the history of at most `sample` sagas."""
+        return observe(self._app, self._app._sagas.kind_of(state), sample)
 
     def _reject(self, session: Session, state: type, key: object, reason: str, tenant: str | None) -> bool:
         kind, subject, identity = self._locate(state, key, tenant)
