@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -72,9 +73,14 @@ class Runner:
                 # 5. Commit
                 transaction.commit()
         except BaseException as error:
-            for delivery in deliveries:
-                abandon(delivery)
-            if consumer.runtime.is_cancellation(error):
+            is_cancelled = consumer.runtime.is_cancellation(error)
+            try:
+                if not is_cancelled:
+                    _renew_claims(transaction, rows)
+            finally:
+                for delivery in deliveries:
+                    abandon(delivery)
+            if is_cancelled:
                 raise
             raise _Failed(transaction.cause, transaction, current.row if current else None) from None
         consumer.app._committed(transaction.written, transaction.due, link)
@@ -246,6 +252,16 @@ class Runner:
                     raise
                 message = "Settling %s %s failed. The database has it, so a redelivery will be a duplicate."
                 logger.exception(message, row.envelope.type, row.envelope.id)
+
+
+def _renew_claims(transaction: Transaction, rows: Sequence[Row]) -> None:
+    """After a slow attempt, only their locks kept these rows from other workers, and the rollback has ended those."""
+    if transaction.is_unreachable or not 0 < rows[0].lease < 4 * transaction.age:
+        return
+    with suppress(DatabaseUnavailableError), transaction.link.transaction() as connection:
+        until = transaction.database.now(connection) + timedelta(seconds=rows[0].lease)
+        for row in rows:
+            outbox.extend(transaction.database, connection, row, until)
 
 
 def _after_failure(rows: list[Row], failed: _Failed) -> list[list[Row] | tuple[Row, BaseException]]:

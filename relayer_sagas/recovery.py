@@ -7,7 +7,7 @@ from relayer_sagas.consumer import Consumer
 from relayer_sagas.delivery import Delivery
 from relayer_sagas.errors import DatabaseUnavailableError, RelayerError
 from relayer_sagas.failures import CONFLICT_BUDGET, Verdict, report, summary
-from relayer_sagas.interruptions import Obsolete
+from relayer_sagas.interruptions import Interruption, Obsolete
 from relayer_sagas.outcomes import Outcome
 from relayer_sagas.storage import dead_letters, inbox, outbox
 from relayer_sagas.storage.link import Link
@@ -51,6 +51,8 @@ def recover(consumer: Consumer, link: Link, row: Row, error: BaseException, *, c
             consumer.app._committed(transaction.written, transaction.due, link)
             if verdict:
                 _announce(consumer, row, verdict, transaction.now)
+            elif not isinstance(error, Interruption):
+                logger.warning("%s failed, but is no longer this worker's to retry. %s", _describe(row), _why(error))
             return verdict
 
 
@@ -124,7 +126,7 @@ def _tell(consumer: Consumer, transaction: Transaction, row: Row, error: BaseExc
 
 def _announce(consumer: Consumer, row: Row, verdict: Verdict, now: datetime) -> None:
     what, error, attempt = _describe(row), verdict.error, row.attempts + 1
-    why = ascii(summary(error))[1:-1]  # the text may come from outside, and must not forge a line or steer a terminal
+    why = _why(error)
     if verdict.at:
         consumer.app._expect((verdict.at - now).total_seconds())
     match verdict.outcome:
@@ -141,6 +143,10 @@ def _announce(consumer: Consumer, row: Row, verdict: Verdict, now: datetime) -> 
             logger.warning("%s failed, so its saga is rejected and compensates. %s", what, why)
         case Outcome.POSTPONED:
             logger.debug("%s is held until its saga changes.", what)
+
+
+def _why(error: BaseException) -> str:
+    return ascii(summary(error))[1:-1]  # the text may come from outside, and must not forge a line or steer a terminal
 
 
 def _describe(row: Row) -> str:

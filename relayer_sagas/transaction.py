@@ -81,6 +81,7 @@ class Transaction:
         self.database = database = link.database
         self.time_limit = time_limit
         self.deadline = inf
+        self._began = monotonic()
         self.lock = lock  # whether to lock a state before reading it
         self.connection: WatchedConnection | None = None
         self.effects = Effects()
@@ -128,6 +129,10 @@ class Transaction:
                 Session.close(self.session)
         finally:
             self.link.roll_back()
+
+    @property
+    def age(self) -> float:
+        return monotonic() - self._began
 
     @property
     def is_overdue(self) -> bool:

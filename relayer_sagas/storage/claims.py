@@ -20,8 +20,9 @@ from relayer_sagas.storage.types import UtcDateTime
 
 _REPLAN_SECONDS = 5.0
 _IS_DUE = "due_at <= :now AND (claimed_until IS NULL OR claimed_until <= :now)"
-# A row that still bears a claim was with a worker that died or stalled, and may be why.
-_CLAIM = """UPDATE {outbox} SET claim = :claim, claimed_until = :until,
+# A row that still bears a claim was with a worker that died or stalled, and may be why. Or that worker is alive,
+# and has just rolled back a slow attempt. So the row keeps its token, and is whoever's first acts on it.
+_CLAIM = """UPDATE {outbox} SET claim = coalesce(claim, :claim), claimed_until = :until,
     starts = CASE WHEN claim IS NULL THEN starts ELSE coalesce(starts, 0) END"""
 _RETURNED = (*ROW_COLUMNS, "due_at")
 
@@ -54,6 +55,8 @@ def claim_due(link: Link, quotas: Mapping[str, int], limit: int, lease: float) -
         values.update(now=now, until=now + timedelta(seconds=lease))
         records = connection.execute(_claim(tables, database.is_postgres), values).all()
         rows = [Row.read(record) for record in sorted(records, key=lambda record: (record.due_at, record.seq))]
+        for row in rows:
+            row.lease = lease
         return lines.keep_heads(database, connection, rows, now), len(rows)
 
 

@@ -145,14 +145,15 @@ def _finish(tables: Tables) -> Executable:
 def _admit_one(tables: Tables, mapper: Mapper[Any] | None) -> Executable:
     seq = "CAST(:seq AS bigint)"
     steps = {
-        "removed": f"DELETE FROM {{outbox}} WHERE seq = {seq} AND claim = CAST(:claim AS bigint) RETURNING 1",
-        "taken": f"SELECT WHERE {seq} IS NULL OR EXISTS (SELECT FROM removed)",
-        "admitted": f"""{_INSERT} SELECT :id, :scope, :consumer, {_NOW}, NULL FROM taken
+        "relayer_removed": f"DELETE FROM {{outbox}} WHERE seq = {seq} AND claim = CAST(:claim AS bigint) RETURNING 1",
+        "relayer_taken": f"SELECT WHERE {seq} IS NULL OR EXISTS (SELECT FROM relayer_removed)",
+        "relayer_admitted": f"""{_INSERT} SELECT :id, :scope, :consumer, {_NOW}, NULL FROM relayer_taken
             {_FINISH} WHERE known.pending = {seq} RETURNING 1""",
     }
     names = ("is_taken", "is_admitted", "began", "pid")
-    sql = f"SELECT EXISTS (SELECT FROM taken) AS is_taken, EXISTS (SELECT FROM admitted) AS is_admitted, {_SET_UP}"
-    result = text(f"{sql} OFFSET 0").columns(*map(column, names)).subquery("admission")
+    sql = f"""SELECT EXISTS (SELECT FROM relayer_taken) AS is_taken,
+        EXISTS (SELECT FROM relayer_admitted) AS is_admitted, {_SET_UP}"""
+    result = text(f"{sql} OFFSET 0").columns(*map(column, names)).subquery("relayer_admission")
     query = select(*result.c).add_cte(*ctes(tables, steps))
     if mapper is None:
         return query

@@ -1,7 +1,7 @@
 """On PostgreSQL, all of a transaction's closing writes as one statement.
 
 A worker's time goes to each round trip and each parameter, far more than to what they carry. So each kind of write is
-a CTE, and their rows travel as one JSON value.
+a CTE, and their rows travel as one JSON value. Names have a prefix, lest they hide a state's table or column.
 """
 
 from functools import lru_cache
@@ -25,12 +25,12 @@ def _decoded(names: tuple[str, ...]) -> str:
 
 
 def _among(part: str) -> str:
-    return f"subject = ANY (ARRAY(SELECT jsonb_array_elements_text(parts -> '{part}') FROM given))"
+    return f"subject = ANY (ARRAY(SELECT jsonb_array_elements_text(parts -> '{part}') FROM relayer_given))"
 
 
 def _named(column: str, where: str = "") -> str:
-    pairs = f"SELECT of_subject, of_name FROM named {where}"
-    return f"subject = ANY (ARRAY(SELECT of_subject FROM named)) AND (subject, {column}) IN ({pairs})"
+    pairs = f"SELECT of_subject, of_name FROM relayer_named {where}"
+    return f"subject = ANY (ARRAY(SELECT of_subject FROM relayer_named)) AND (subject, {column}) IN ({pairs})"
 
 
 def _unlocked(where: str) -> str:
@@ -38,37 +38,43 @@ def _unlocked(where: str) -> str:
     return f"seq = ANY (ARRAY(SELECT seq FROM {{outbox}} WHERE {where} FOR UPDATE SKIP LOCKED))"
 
 
-_GIVEN = """SELECT CAST(CAST(:parts AS text) AS jsonb) AS parts,
-    coalesce(CAST(:now AS timestamptz), statement_timestamp()) AS now OFFSET 0"""
+def _delete_timers(where: str) -> str:
+    return f"DELETE FROM {{outbox}} WHERE {_unlocked(f'timeout IS NOT NULL AND {where}')}"
+
+
+_GIVEN = """SELECT CAST(CAST(:relayer_parts AS text) AS jsonb) AS parts,
+    coalesce(CAST(:relayer_now AS timestamptz), statement_timestamp()) AS now OFFSET 0"""
 _PARTS = {
     "ended": {
-        "ended": f"DELETE FROM {{timeouts}} WHERE {_among('ended')}",
-        "ended_timers": f"DELETE FROM {{outbox}} WHERE {_unlocked('timeout IS NOT NULL AND ' + _among('ended'))}",
+        "relayer_ended": f"DELETE FROM {{timeouts}} WHERE {_among('ended')}",
+        "relayer_ended_timers": _delete_timers(_among("ended")),
     },
     "replaced": {
-        "named": """SELECT named.* FROM given,
+        "relayer_named": """SELECT named.* FROM relayer_given,
             jsonb_to_recordset(parts -> 'replaced') AS named (of_subject text, of_name text, id text)""",
-        "old_timers": f"DELETE FROM {{outbox}} WHERE {_unlocked('timeout IS NOT NULL AND ' + _named('timeout'))}",
-        "cancelled": f"DELETE FROM {{timeouts}} WHERE {_named('name', 'WHERE id IS NULL')}",
-        "made_current": """INSERT INTO {timeouts} (subject, name, message_id) SELECT * FROM named WHERE id IS NOT NULL
+        "relayer_old_timers": _delete_timers(_named("timeout")),
+        "relayer_cancelled": f"DELETE FROM {{timeouts}} WHERE {_named('name', 'WHERE id IS NULL')}",
+        "relayer_made_current": """INSERT INTO {timeouts} (subject, name, message_id)
+            SELECT * FROM relayer_named WHERE id IS NOT NULL
             ON CONFLICT (subject, name) DO UPDATE SET message_id = excluded.message_id""",
     },
     "changed": {
-        "woken": f"""UPDATE {{outbox}} SET due_at = (SELECT now FROM given)
+        "relayer_woken": f"""UPDATE {{outbox}} SET due_at = (SELECT now FROM relayer_given)
             WHERE {_unlocked("held_since IS NOT NULL AND claim IS NULL AND " + _among("changed"))} RETURNING consumer"""
     },
     "history": {
-        "recorded": f"""INSERT INTO {{history}} ({", ".join(_HISTORY_COLUMNS)}, recorded_at)
-            SELECT {_decoded(_HISTORY_COLUMNS)}, recorded_at FROM given, jsonb_to_recordset(parts -> 'history') AS (
+        "relayer_recorded": f"""INSERT INTO {{history}} ({", ".join(_HISTORY_COLUMNS)}, recorded_at)
+            SELECT {_decoded(_HISTORY_COLUMNS)}, recorded_at
+            FROM relayer_given, jsonb_to_recordset(parts -> 'history') AS (
                 {_ENVELOPE_RECORD}, role text, outcome text, status text, reason text, sent text,
                 recorded_at timestamptz)"""
     },
     "sends": {
-        "sent": f"""INSERT INTO {{outbox}} ({", ".join(ADDRESSED_COLUMNS)}, created_at, due_at, claim, claimed_until)
+        "relayer_sent": f"""INSERT INTO {{outbox}} ({", ".join(ADDRESSED_COLUMNS)}, created_at, due_at, claim, claimed_until)
             SELECT {_decoded(ADDRESSED_COLUMNS)}, now,
                 CASE WHEN NOT parked THEN coalesce(at, now + make_interval(secs => delay)) END,
                 claim, statement_timestamp() + make_interval(secs => lease)
-            FROM given, jsonb_to_recordset(parts -> 'sends') AS (
+            FROM relayer_given, jsonb_to_recordset(parts -> 'sends') AS (
                 {_ENVELOPE_RECORD}, key text, line text, timeout text, undo text,
                 at timestamptz, delay float8, parked boolean, claim bigint, lease float8)
             RETURNING seq, claim"""
@@ -76,16 +82,17 @@ _PARTS = {
     "notify": {},
 }
 _RESULTS = {
-    "changed": "(SELECT array_agg(DISTINCT consumer) FROM woken)",
-    "sends": "(SELECT max(seq) FROM sent WHERE claim IS NOT NULL)",
-    "notify": "(SELECT count(pg_notify(value ->> 0, value ->> 1)) FROM given, jsonb_array_elements(parts -> 'notify'))",
+    "changed": "(SELECT array_agg(DISTINCT consumer) FROM relayer_woken)",
+    "sends": "(SELECT max(seq) FROM relayer_sent WHERE claim IS NOT NULL)",
+    "notify": """(SELECT count(pg_notify(value ->> 0, value ->> 1))
+        FROM relayer_given, jsonb_array_elements(parts -> 'notify'))""",
 }
 
 
 @lru_cache(maxsize=1024)
 def merged(tables: Tables, names: tuple[str, ...], shape: Shape | None) -> Executable:
     """It returns how many states it updated, the consumers of the rows it woke, and the claimed send's sequence."""
-    steps = {"given": _GIVEN}
+    steps = {"relayer_given": _GIVEN}
     for name in names:
         steps |= _PARTS[name]
     results: list[ColumnElement[Any]] = [
@@ -94,6 +101,10 @@ def merged(tables: Tables, names: tuple[str, ...], shape: Shape | None) -> Execu
     saved: ColumnElement[Any] = literal_column("0")
     if shape is not None:
         # Read first, so the state is locked before any other row is touched, as it is after a flush.
-        saved = select(func.count()).select_from(update_one(shape).returning(text("1")).cte("saved")).scalar_subquery()
+        saved = (
+            select(func.count())
+            .select_from(update_one(shape).returning(text("1")).cte("relayer_saved"))
+            .scalar_subquery()
+        )
     labelled = (result.label(f"result_{index}") for index, result in enumerate([saved, *results]))
     return select(*labelled).add_cte(*ctes(tables, steps))

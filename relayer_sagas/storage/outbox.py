@@ -44,13 +44,18 @@ def remove(database: Database, connection: Connection, row: Row) -> bool:
     return connection.execute(_remove(database.tables), _claim(row)).rowcount == 1
 
 
-def extend(database: Database, connection: Connection, row: Row, until: datetime) -> bool:
-    return _change(database, connection, row, claimed_until=until)
+def extend(database: Database, connection: Connection, row: Row, until: datetime, **values: Any) -> bool:
+    """Renew the claim under a new token, which shuts out another worker that took it over with the old one."""
+    claim = new_claim()
+    is_mine = _change(database, connection, row, claim=claim, claimed_until=until, **values)
+    if is_mine:
+        row.claim = claim
+    return is_mine
 
 
 def record_start(database: Database, connection: Connection, row: Row, until: datetime) -> bool:
     """Count a start that stays counted if the process dies. `row.starts` stays as claimed, for `release`."""
-    return _change(database, connection, row, claimed_until=until, starts=(row.starts or 0) + 1)
+    return extend(database, connection, row, until, starts=(row.starts or 0) + 1)
 
 
 def retry(database: Database, connection: Connection, row: Row, at: datetime, error: str) -> None:

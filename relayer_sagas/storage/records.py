@@ -43,7 +43,7 @@ class Row:
     starts: int | None = None
     at: datetime | None = None  # when a new row falls due; if None, `delay` seconds after it is written
     delay: float = 0.0
-    lease: float = 0.0  # for a new row that is written with a claim
+    lease: float = 0.0  # the seconds that its claim is for
 
     @classmethod
     def read(cls, record: Sequence[Any]) -> "Row":

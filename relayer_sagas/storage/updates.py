@@ -29,7 +29,7 @@ class StateUpdate:
     values: list[Any]  # the attributes', then the primary key's, then the version that was loaded
 
     def parameters(self) -> dict[str, Any]:
-        return {f"state_{index}": value for index, value in enumerate(self.values)}
+        return {f"relayer_{index}": value for index, value in enumerate(self.values)}
 
 
 def has_plain_flush(session: Session) -> bool:
@@ -86,7 +86,7 @@ def require_updated(shape: Shape, expected: int, count: int) -> None:
 @lru_cache(maxsize=1024)
 def update_one(shape: Shape) -> Update:
     columns = _columns(shape)
-    return _update(shape, [bindparam(f"state_{index}", type_=column.type) for index, column in enumerate(columns)])
+    return _update(shape, [bindparam(f"relayer_{index}", type_=column.type) for index, column in enumerate(columns)])
 
 
 @lru_cache(maxsize=1024)
@@ -95,9 +95,9 @@ def _update_many(shape: Shape) -> Update | None:
     for index, column in enumerate(_columns(shape)):
         if (element := _element_type(column.type)) is None:
             return None
-        arrays.append(bindparam(f"state_{index}", type_=sa.ARRAY(element, dimensions=1)))
+        arrays.append(bindparam(f"relayer_{index}", type_=sa.ARRAY(element, dimensions=1)))
     names = [f"value_{index}" for index in range(len(arrays))]
-    given = func.unnest(*arrays).table_valued(*names).render_derived(name="given")
+    given = func.unnest(*arrays).table_valued(*names).render_derived(name="relayer_given")
     statement = _update(shape, list(given.c))
     # Said twice, so that no plan can read the whole table to join it.
     return statement.where(shape.mapper.primary_key[0] == sa.any_(arrays[len(shape.attributes)]))

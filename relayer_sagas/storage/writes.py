@@ -41,7 +41,7 @@ def write(
     if notify and due:
         parts["notify"] = [[database.channel, consumer] for consumer in due]
     for piece in _pieces(parts) if parts or state else ():
-        values = {"parts": as_json(piece), "now": now, **(state.parameters() if state else {})}
+        values = {"relayer_parts": as_json(piece), "relayer_now": now, **(state.parameters() if state else {})}
         statement = merged(database.tables, tuple(piece), state.shape if state else None)
         saved, woken, claimed, _ = connection.execute(statement, values).one()
         if state:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping
 from time import monotonic
 
-from relayer_sagas.runtime import Event
+from relayer_sagas.runtime import Event, Runtime
 from relayer_sagas.storage import claims
 from relayer_sagas.storage.link import Link
 from relayer_sagas.storage.records import Row
@@ -12,13 +12,23 @@ from relayer_sagas.worker.settings import Processor
 
 # A claim is for about this much work, so that quick handlers share its cost and slow ones leave the rest to others.
 _CLAIM_SECONDS = 0.25
+_NOTICE_SECONDS = 0.2  # before running what was taken over, so that a live worker can still record its failure
 _LARGEST_CLAIM = 128
 _MOST_WAITING = 256  # rows that wait for a busy saga do not stop the claiming of others until there are this many
 
 
 class Backlog:
-    def __init__(self, processors: Mapping[str, Processor], concurrency: int, lease: float, *, is_told: bool) -> None:
-        """`is_told` says that `want` is called for whatever a delivery makes due."""
+    def __init__(
+        self,
+        processors: Mapping[str, Processor],
+        concurrency: int,
+        lease: float,
+        *,
+        is_told: bool,
+        runtime: Runtime | None,
+    ) -> None:
+        """`is_told`: `want` is called for whatever a delivery makes due. With no `runtime`, it never waits."""
+        self._runtime = runtime
         self._is_told = is_told
         self.processors = processors
         self.is_deep = False  # whether the last claim left more behind
@@ -74,6 +84,8 @@ class Backlog:
         try:
             if quotas:
                 rows, found = claims.claim_due(link, quotas, max(quotas.values()), self._lease)
+            if self._runtime and any(row.starts is not None for row in rows):
+                self._runtime.sleep(min(_NOTICE_SECONDS, self._lease / 4))
         finally:
             with self._lock:
                 self._waiting.update(dict.fromkeys(rows, monotonic()))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def drain(app: "BaseRelayer", settings: Settings | None = None) -> int:
     settings = settings or Settings.of()
-    backlog = Backlog(choose_processors(app, settings.consumers), 1, settings.lease, is_told=False)
+    backlog = Backlog(choose_processors(app, settings.consumers), 1, settings.lease, is_told=False, runtime=None)
     attempts = 0
     with ExitStack() as stack:
         link = stack.enter_context(Link(app._database))

@@ -72,7 +72,9 @@ class Supervisor:
         database.is_checked = False
         with Link(database) as link:
             app._check_schema(link)
-        self.backlog = Backlog(processors, concurrency, settings.lease, is_told=database.is_postgres)
+        self.backlog = Backlog(
+            processors, concurrency, settings.lease, is_told=database.is_postgres, runtime=self.runtime
+        )
         self.side_engine = database.side_engine()
         self.stopped, self._wake_up = self.runtime.event(), self.runtime.event()
         try:
