@@ -28,12 +28,12 @@ def console(app: BaseRelayer, host: str, port: int, other_hosts: tuple[str, ...]
             click.echo("Warning: other machines can reach this address, and the console speaks plain HTTP.", err=True)
         door = standalone.Doorkeeper(host, port, other_hosts, lambda url: click.echo(f"This link works once: {url}"))
         server = standalone.server(Console(app, authorize=door.authorize, read_only=read_only))
-        # uvicorn passes the signal on once it has stopped, which by default would skip closing the connections.
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, server.handle_exit)
 
         def serve() -> None:
             Operations._of_either(app).dead_letters(limit=1)  # a wrong URL or missing tables fail here, in one line
+            # uvicorn passes a signal on once it has stopped, which by default would skip closing the connections.
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, server.handle_exit)
             door.invite()
             # An async application's connections belong to the loop that is already running.
             app._runtime.call(server.serve if app._runtime.is_async else server.run, [listener])

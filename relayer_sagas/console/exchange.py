@@ -79,7 +79,8 @@ class Exchange:
         response = HTMLResponse(await run_in_threadpool(render, template, values), status)
         if notice:
             response.delete_cookie(_NOTICE_COOKIE, self._root or "/")
-        if self.operator is not None:
+        # Not on a POST: one from another site comes without the cookie, and a new token would spoil every open form.
+        if self.operator is not None and self.request.method == "GET":
             guard.keep_csrf_token(self.request, response, self.csrf_token, self._root)
         return response
 
