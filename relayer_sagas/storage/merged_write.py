@@ -70,7 +70,8 @@ _PARTS = {
                 recorded_at timestamptz)"""
     },
     "sends": {
-        "relayer_sent": f"""INSERT INTO {{outbox}} ({", ".join(ADDRESSED_COLUMNS)}, created_at, due_at, claim, claimed_until)
+        "relayer_sent": f"""INSERT INTO {{outbox}}
+                ({", ".join(ADDRESSED_COLUMNS)}, created_at, due_at, claim, claimed_until)
             SELECT {_decoded(ADDRESSED_COLUMNS)}, now,
                 CASE WHEN NOT parked THEN coalesce(at, now + make_interval(secs => delay)) END,
                 claim, statement_timestamp() + make_interval(secs => lease)
