@@ -93,6 +93,8 @@ class Fleet:
 
     def pulse(self) -> Pulse:
         """It is ready while any of its workers is, and live since it replaces those that are not."""
+        if self._is_stopping:
+            return Pulse(self._has_worked, True, ("The worker is not running.",))
         pulses = [slot.pulse for slot in self._slots]
         problems = tuple(dict.fromkeys(problem for pulse in pulses for problem in pulse.problems))
         warnings = tuple(warning for pulse in pulses for warning in pulse.warnings)
@@ -131,8 +133,8 @@ class Fleet:
     def _give_up_if_hopeless(self) -> None:
         """A wrong set-up ends the command, as it does with one process. Later the same may be a passing outage."""
         codes = [slot.refusal for slot in self._slots if slot.refusal]
-        if codes and len(codes) == len(self._slots) and (self._until_idle or not self._has_worked):
-            raise Failure("No worker process could run, for the reason above.", codes[0])
+        if codes and (self._until_idle or (len(codes) == len(self._slots) and not self._has_worked)):
+            raise Failure("The worker processes cannot run, for the reason above.", codes[0])
 
     def _shut_down(self) -> None:
         running = [slot.process for slot in self._slots if slot.process]

@@ -65,7 +65,7 @@ def load_app(spec: str) -> BaseRelayer:
     if isinstance(found, type(load_app)):
         found = _run_user_code(found, spec)
     if not isinstance(found, BaseRelayer):
-        raise ConfigurationError(f"{spec} is a {type(found).__name__}, not a Relayer or an AsyncRelayer. {fix}")
+        raise ConfigurationError(f"{spec} is of type {type(found).__name__}, not a Relayer or an AsyncRelayer. {fix}")
     return found
 
 
@@ -93,6 +93,10 @@ def _run_user_code(function: Callable[[], Any], name: str) -> Any:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             text = f"There is no module {name!r}. Run this in the folder that holds it, or correct --app."
+        elif isinstance(error, SyntaxError) and error.filename:
+            text = (
+                f"Loading {name} failed at {os.path.basename(error.filename)}:{error.lineno}. SyntaxError: {error.msg}."
+            )
         else:
             frames = traceback.extract_tb(error.__traceback__)
             own = [frame for frame in frames if frame.name == "<module>"] or frames

@@ -66,6 +66,4 @@ def _show(report: PurgeReport, verb: str, inbox: timedelta | None, *, err: bool 
     if report.kept_sagas:
         say(f"Kept: {counted(report.kept_sagas, 'saga')} with a message that is still queued or dead-lettered.")
     if report.kept_dead_letters:
-        say(
-            f"Kept: {counted(report.kept_dead_letters, 'dead letter')} with work waiting behind. Replay or discard."
-        )
+        say(f"Kept: {counted(report.kept_dead_letters, 'dead letter')} with work waiting behind. Replay or discard.")

@@ -103,21 +103,15 @@ class _Single:
 
     def serve(self, app: BaseRelayer) -> None:
         supervisor = Supervisor(app, self._settings)
-        if app._runtime.is_async:
-            # Through the loop, since a signal handler may have interrupted it anywhere.
-            loop = asyncio.get_running_loop()
-            _on_stop_signal(lambda: loop.is_closed() or loop.call_soon_threadsafe(supervisor.stop))
-        else:
-            _on_stop_signal(supervisor.stop)
+        _on_stop_signal(supervisor.stop, is_async=app._runtime.is_async)
         supervisor.start()
         self._supervisor = supervisor
         supervisor.supervise()
 
     def drain(self, app: BaseRelayer) -> None:
-        # SIGTERM does what Ctrl-C does: the running delivery rolls back, and the claims are released.
-        signal.signal(
-            signal.SIGTERM, signal.getsignal(signal.SIGINT) if app._runtime.is_async else signal.default_int_handler
-        )
+        # An interruption rolls the running delivery back, and releases the claims.
+        task = asyncio.current_task() if app._runtime.is_async else None
+        _on_stop_signal(task.cancel if task else _interrupt, is_async=task is not None)
         self._is_draining = True
         try:
             attempts = drain(app, self._settings)
@@ -155,17 +149,26 @@ def _set_up_logging(level: str | None) -> None:
         logger.setLevel(level.upper())
 
 
-def _on_stop_signal(stop: Callable[[], object]) -> None:
+def _on_stop_signal(stop: Callable[[], object], *, is_async: bool = False) -> None:
+    loop = asyncio.get_running_loop() if is_async else None
     first_at: float | None = None
 
     def handle(number: int, frame: FrameType | None) -> None:
         nonlocal first_at
-        first_at = first_at or monotonic()
+        if first_at is None:
+            first_at = monotonic()
+            if loop is None:
+                stop()
+            elif not loop.is_closed():
+                loop.call_soon_threadsafe(stop)  # the signal may have interrupted the loop anywhere
         # One Ctrl-C can arrive twice, from the terminal and from a wrapper that passes it on.
-        if number == signal.SIGINT and monotonic() - first_at > 0.5:
+        elif number == signal.SIGINT and monotonic() - first_at > 0.5:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        stop()
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, handle)
+
+
+def _interrupt() -> None:
+    raise KeyboardInterrupt

@@ -2,12 +2,14 @@
 
 import json
 from base64 import urlsafe_b64decode, urlsafe_b64encode
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 from sqlalchemy import inspect
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 from relayer_sagas.app import BaseRelayer
@@ -21,6 +23,7 @@ from relayer_sagas.sagas.access import Sagas
 from relayer_sagas.sagas.kinds import DocumentKind, Kind, MappedKind
 from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.storage import saga_search
+from relayer_sagas.storage.connection import sqlstate
 from relayer_sagas.storage.records import subject_parts
 from relayer_sagas.storage.saga_search import Selection
 from relayer_sagas.storage.states import Identity
@@ -53,6 +56,18 @@ def count(app: BaseRelayer) -> tuple[SagaCounts, ...]:
         )
 
 
+@contextmanager
+def _refusing_unfit_keys() -> Iterator[None]:
+    """Only the database knows, for example, how large a number its column takes."""
+    try:
+        yield
+    except (OverflowError, DBAPIError) as error:
+        if isinstance(error, DBAPIError) and not sqlstate(error.orig).startswith("22"):
+            raise
+        raise MessageError("The key does not fit the primary key's column, so no saga has it.") from error
+
+
+@_refusing_unfit_keys()
 def search(
     app: BaseRelayer,
     kind: Kind,
@@ -93,6 +108,7 @@ def find(app: BaseRelayer, key: object, tenant: str | None, limit: int) -> tuple
     return tuple(found[:limit])
 
 
+@_refusing_unfit_keys()
 def detail(app: BaseRelayer, kind: Kind, key: object, tenant: str | None, before: int | None, limit: int) -> SagaDetail:
     database = app._database
     subject, identity = kind.locate(_spelled(key), searchable(tenant, "The tenant"))
@@ -117,6 +133,7 @@ def detail(app: BaseRelayer, kind: Kind, key: object, tenant: str | None, before
     return SagaDetail(kind.name, spelled, tenant, saga, history, earlier, pending, has_more, diagnosis, is_stuck, now)
 
 
+@_refusing_unfit_keys()
 def reject(app: BaseRelayer, kind: Kind, key: object, reason: str, tenant: str | None) -> bool:
     return Sagas(app).reject(kind.cls, key, reason, tenant=searchable(tenant, "The tenant"))
 

@@ -120,11 +120,13 @@ def read_entries(
 ) -> Iterator[Entry]:
     """These sagas' entries, streamed, without those whose undoing is already recorded."""
     table = database.tables.history
-    later = table.alias("later")
-    undoing = select(later.c.seq).where(later.c.subject == table.c.subject, later.c.seq > table.c.seq)
-    undoing = undoing.where(later.c.role == "compensation", later.c.causation_id == table.c.message_id)
+    step = table.alias("step")
+    undone = select(step.c.subject, step.c.causation_id).where(
+        step.c.subject.in_(subjects), step.c.role == "compensation"
+    )
+    is_needed = tuple_(table.c.subject, table.c.message_id).not_in(undone.where(step.c.causation_id.is_not(None)))
     query = select(*columns(table, history.COLUMNS)).where(table.c.subject.in_(subjects), table.c.role == role)
-    query = query.where(table.c.outcome.in_(outcomes), undoing.limit(1).scalar_subquery().is_(None))
+    query = query.where(table.c.outcome.in_(outcomes), is_needed)
     with connection.execute(query, execution_options=STREAMED) as records:
         yield from map(history.read_entry, records)
 

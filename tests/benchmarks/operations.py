@@ -1,0 +1,149 @@
+"""The commands and the console on a large database: python -m tests.benchmarks.operations URL_OF_AN_EMPTY_DATABASE"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+from datetime import UTC, datetime, timedelta
+
+from click.testing import CliRunner
+from sqlalchemy import bindparam, text
+
+from relayer_sagas.cli import main as cli
+from relayer_sagas.storage.types import UtcDateTime
+from tests.operations.shop import Shop
+
+SPEC = "tests.benchmarks.operations:make_app"
+STEPS = ("fill", "answers", "memory")
+FRAME = '  File "/srv/shop/payments.py", line 52, in charge_card\n    provider.charge(command.order_id)\n'
+
+# Every tenth saga is active, with a timeout and a dead command. The others have completed.
+ACTIVE = "WHERE n % 10 = 0"
+ENVELOPE = "consumer, message_id, type, body, version, source, correlation_id"
+SUBJECT = "'orders\t\t' || n"
+FILL = (
+    """INSERT INTO orders (id, step, saga_status, saga_updated_at)
+       SELECT n, 'wait', CASE WHEN n % 10 = 0 THEN 'active' ELSE 'completed' END, :old FROM {numbers}""",
+    *(
+        f"""INSERT INTO relayer_history ({ENVELOPE}, subject, role, outcome, status, sent, recorded_at)
+        SELECT 'checkout', {{id}} || '{step}', 'order.event', {{body}}, 1, 'relayer', CAST(n AS text), {SUBJECT},
+            'message', 'applied', 'active', '[["' || {{id}} || '{step}s", "order.charge"]]', :old FROM {{numbers}}"""
+        for step in "ab"
+    ),
+    """INSERT INTO relayer_inbox (message_id, scope, consumer, received_at)
+       SELECT {id}, 'scope', 'checkout', :old FROM {numbers}""",
+    f"""INSERT INTO relayer_outbox (seq, {ENVELOPE}, key, subject, timeout, created_at, due_at)
+        SELECT n, 'checkout', {{id}}, 'order.event', {{body}}, 1, 'relayer', CAST(n AS text), CAST(n AS text),
+            {SUBJECT}, 'payment', :old, :later FROM {{numbers}} {ACTIVE}""",
+    "INSERT INTO relayer_timeouts SELECT subject, timeout, message_id FROM relayer_outbox",
+    f"""INSERT INTO relayer_dead_letters
+            (seq, {ENVELOPE}, causation_id, key, created_at, failed_at, attempts, error_type, error)
+        SELECT n + 1, 'payments', {{id}} || 'bs', 'order.charge', {{body}}, 1, 'relayer', CAST(n AS text),
+            {{id}} || 'b', CAST(n AS text), :old, :old, 6, 'Error' || n % 70, 'Error: order ' || n || :traceback
+        FROM {{numbers}} {ACTIVE}""",
+)
+
+
+def make_app():
+    return Shop(os.environ["BENCHMARK_URL"]).app
+
+
+def fill(app, sagas):
+    app.create_tables()
+    json = """'{"id":' || n || '}'"""
+    parts = {"id": "'01900000-0000-7000-8000-0' || (1000000000 + n)"}
+    if app.engine.dialect.name == "postgresql":
+        parts |= {"numbers": f"generate_series(1, {sagas}) AS n", "body": f"convert_to({json}, 'UTF8')"}
+    else:
+        numbers = f"(WITH RECURSIVE c(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM c LIMIT {sagas}) SELECT n FROM c)"
+        parts |= {"numbers": numbers, "body": f"CAST({json} AS blob)"}
+    times = {"old": datetime.now(UTC) - timedelta(days=100), "later": datetime.now(UTC) + timedelta(days=30)}
+    for sql in FILL:
+        given = [bindparam(name, value, UtcDateTime) for name, value in times.items() if f":{name}" in sql]
+        with app.engine.begin() as connection:
+            connection.execute(text(sql.format(**parts)).bindparams(*given), {"traceback": "\n\n" + FRAME * 12})
+    if app.engine.dialect.name == "postgresql":
+        with app.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            connection.exec_driver_sql("VACUUM ANALYZE")
+
+
+def answers(app, sagas, rounds):
+    from starlette.testclient import TestClient
+
+    from relayer_sagas.console import Console
+
+    def command(line):
+        result = CliRunner().invoke(cli, ["--app", "__main__:served", *line.split()])
+        assert result.exit_code == 0, result.output
+
+    def page(path):
+        response = client.get(path)
+        assert response.status_code == 200, response.text
+
+    globals()["served"] = app
+    key = sagas // 20 * 10
+    client = TestClient(Console(app, authorize=lambda request: True))
+    commands = ["status", "health", f"sagas show orders {key}", "dead-letters groups"]
+    pages = ["/", f"/search?key={key}", "/search?key=0", "/sagas?name=orders", "/sagas?name=orders&status=rejected"]
+    pages += [
+        f"/saga?name=orders&key={key}",
+        "/diagram?name=orders",
+        "/dead-letters",
+        "/dead-letters?containing=nowhere",
+    ]
+    pages += ["/dead-letters?consumer=payments&error_type=Error10", f"/dead-letter?id={key + 1}", "/replay?all=1"]
+    times = {target: [] for target in (*commands, *pages)}
+    for _ in range(rounds):
+        for target, taken in times.items():
+            started = time.perf_counter()
+            (page if target in pages else command)(target)
+            taken.append((time.perf_counter() - started) * 1000)
+    print(f"{'':55}{'median ms':>10}{'best ms':>10}   load average {os.getloadavg()[0]:.1f}")
+    for target, taken in times.items():
+        print(f"{target:55}{statistics.median(taken):10.0f}{min(taken):10.0f}")
+
+
+def memory():
+    """Each in a process of its own. `status` holds nothing, so it stands for the interpreter and the imports."""
+    floor = None
+    for line in ("status", "check", "purge --dead-letters 30d", "purge --ended-sagas 30d"):
+        started = time.perf_counter()
+        arguments = [sys.executable, "-m", "relayer_sagas.cli", "--app", SPEC, *line.split(), "--json"]
+        with subprocess.Popen(
+            arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as child:
+            printed = b"".join(child.stdout.read().split()).decode()
+            _, status, usage = os.wait4(child.pid, 0)
+        assert status == 0, printed
+        megabytes = usage.ru_maxrss / 1024
+        floor = floor or megabytes
+        took = f"{time.perf_counter() - started:6.0f} s ({usage.ru_utime + usage.ru_stime:.0f} s of its own CPU)"
+        print(f"{line:26}{megabytes:5.0f} MiB  x{megabytes / floor:.2f}{took}  {printed[:140]}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("url")
+    parser.add_argument("--sagas", type=int, default=1_000_000)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS, help="The last one purges the database.")
+    options = parser.parse_args()
+    os.environ["BENCHMARK_URL"] = options.url
+    app = make_app()
+    if "fill" in options.steps:
+        fill(app, options.sagas)
+    # A child's peak counts what its parent held when it was started, so the console is loaded in a process apart.
+    if "answers" in options.steps and "memory" in options.steps:
+        again = [options.url, f"--sagas={options.sagas}", f"--rounds={options.rounds}", "--steps=answers"]
+        subprocess.run([sys.executable, "-m", __spec__.name, *again], check=True)
+    elif "answers" in options.steps:
+        answers(app, options.sagas, options.rounds)
+    app.close()
+    if "memory" in options.steps:
+        memory()
+
+
+if __name__ == "__main__":
+    main()
