@@ -2,7 +2,7 @@
 
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -28,6 +28,7 @@ from sqlalchemy import (
     update,
 )
 from sqlalchemy.exc import CompileError, OperationalError
+from sqlalchemy.orm import Mapper, Session
 from sqlalchemy.schema import CreateSchema
 
 from relayer_sagas.errors import ConfigurationError
@@ -66,6 +67,7 @@ def throwaway(url: URL | None, *, is_async: bool) -> Iterator[Engine]:
             _administer(url, f"CREATE DATABASE {name}", is_async)
             stack.callback(_administer, url, f"DROP DATABASE {name} WITH (FORCE)", is_async)
             _administer(url, f"ALTER DATABASE {name} SET synchronous_commit = off", is_async)
+            _administer(url, f"ALTER DATABASE {name} SET datestyle = ISO", is_async)
             engine = _postgres_engine(url.set(database=name), is_async)
         stack.callback(engine.dispose)
         yield engine
@@ -166,6 +168,10 @@ def waiting(database: Database, connection: Connection) -> list[Waiting]:
     return [Waiting(Row.read(record), record[-2], record[-1]) for record in records]
 
 
+def with_status(session: Session, mapper: Mapper[Any], status: str) -> Sequence[Any]:
+    return session.scalars(select(mapper).where(mapper.c.saga_status == status)).unique().all()
+
+
 def next_due(database: Database, connection: Connection, after: datetime) -> datetime | None:
     due: datetime | None = connection.scalar(_statements(database.tables)["next_due"], {"now": after})
     return due
@@ -178,12 +184,6 @@ def claim_oldest(database: Database, connection: Connection, now: datetime) -> R
         if heads := lines.keep_heads(database, connection, [Row.read(record)], now):
             return heads[0]
     return None
-
-
-def claim(database: Database, connection: Connection, seq: int | None, now: datetime) -> Row:
-    """Claim this row, due or not."""
-    values = {"row_seq": seq, "claim": new_claim(), "claimed_until": now + _LEASE}
-    return Row.read(connection.execute(_statements(database.tables)["claim"], values).one())
 
 
 def readdress(database: Database, connection: Connection, type: str, consumer: str) -> None:
@@ -203,5 +203,4 @@ def _statements(tables: Tables) -> dict[str, Executable]:
         "waiting": select(*row, outbox.c.created_at, outbox.c.due_at).order_by(outbox.c.seq),
         "next_due": select(func.min(outbox.c.due_at)).where(outbox.c.due_at > now),
         "claim_oldest": update(outbox).where(outbox.c.seq == oldest_seq).returning(*row),
-        "claim": update(outbox).where(outbox.c.seq == bindparam("row_seq")).returning(*row),
     }

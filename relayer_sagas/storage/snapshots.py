@@ -3,18 +3,37 @@
 import json
 import sqlite3
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import UTC, datetime
 from typing import Any
 
 from sqlalchemy import Connection, text
 
 from relayer_sagas.storage.link import Link
+from relayer_sagas.storage.records import ROW_COLUMNS, Row
+from relayer_sagas.storage.scratch import Waiting
 
 Rows = tuple[tuple[Any, ...], ...]
 Snapshot = dict[str, Rows]  # by table; the library's go by their bare names
 
 SEQUENCES = "sqlite_sequence"  # rows of a name and a position, on PostgreSQL too
 
+_OUTBOX = "relayer_outbox"
+_CLAIM = 1
+_MOST_ROWS_KEPT = 10_000
 _RESTORES_BETWEEN_VACUUMS = 100
+
+
+def _moment(text: str) -> datetime:
+    moment = datetime.fromisoformat(text)
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("version", "seq", "attempts", "claim", "starts"), int),
+    **dict.fromkeys(("created_at", "due_at", "held_since"), _moment),
+}
 
 
 class Snapshots(ABC):
@@ -23,6 +42,7 @@ class Snapshots(ABC):
     def __init__(self) -> None:
         self.columns: dict[str, list[str]] = {}
         self._current: Snapshot = {}
+        self._waiting: dict[tuple[Any, ...], Waiting] = {}
 
     def take(self) -> Snapshot:
         before = self._current
@@ -33,6 +53,29 @@ class Snapshots(ABC):
         if changed := [name for name, rows in snapshot.items() if rows != self._current[name]]:
             self._write(snapshot, changed)
         self._current = snapshot
+
+    def waiting(self, snapshot: Snapshot) -> list[Waiting]:
+        """Its outbox, in the order of sending."""
+        known = self._waiting
+        if len(known) > _MOST_ROWS_KEPT:
+            known.clear()
+        for values in snapshot[_OUTBOX]:
+            if values not in known:
+                record = dict(zip(self.columns[_OUTBOX], values, strict=True))
+                record |= {name: read(record[name]) for name, read in _READERS.items() if record[name] is not None}
+                row = Row.read([record[name] for name in ROW_COLUMNS])
+                known[values] = Waiting(row, record["created_at"], record["due_at"])
+        return sorted((known[values] for values in snapshot[_OUTBOX]), key=lambda each: each.row.seq or 0)
+
+    def restore_claiming(self, snapshot: Snapshot, row: Row) -> Row:
+        """Restore it with one outbox row claimed, due or not. That saves a transaction at every step of a search."""
+        seq, claim = (self.columns[_OUTBOX].index(name) for name in ("seq", "claim"))
+        outbox = (
+            (*values[:claim], _CLAIM, *values[claim + 1 :]) if int(values[seq]) == row.seq else values
+            for values in snapshot[_OUTBOX]
+        )
+        self.restore(snapshot | {_OUTBOX: tuple(outbox)})
+        return replace(row, claim=_CLAIM)
 
     @abstractmethod
     def close(self) -> None: ...

@@ -167,7 +167,7 @@ class Harness:
         found = []
         for send in self._sends(message):
             with suppress(DecodeError):  # only an envelope that the test broke on purpose
-                found.append(self._sandbox.decode(*send))
+                found.append(self._sandbox.decode(send.kind, send.envelope))
         return found
 
     def envelopes(self, message: object = None) -> list[Envelope]:
@@ -221,7 +221,7 @@ class Harness:
     def _sends(self, message: object) -> list[Send]:
         kinds = None if message is None else frozenset(message_types(message))
         sends = [send for send in self._sandbox.sends if kinds is None or send.kind in kinds]
-        self._focus.on_sends(kinds, len(sends))
+        self._focus.on_sends(kinds, sends)
         return sends
 
     def _run(self) -> int:

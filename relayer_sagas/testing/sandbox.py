@@ -20,10 +20,11 @@ from relayer_sagas.outcomes import Outcome
 from relayer_sagas.pipeline import DEFAULT_LEASE, Runner
 from relayer_sagas.router import Outgoing
 from relayer_sagas.sagas.kinds import MappedKind
+from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.storage import engines, scratch, writes
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.link import Link
-from relayer_sagas.storage.records import Row
+from relayer_sagas.storage.records import Row, subject_of
 from relayer_sagas.testing.errors import HarnessError
 from relayer_sagas.testing.loop import Loop
 from relayer_sagas.testing.routing import STUB, LocalRouter, Stubs
@@ -35,6 +36,7 @@ T = TypeVar("T")
 class Send(NamedTuple):
     kind: MessageType
     envelope: Envelope
+    is_reply: bool  # from a stub
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +59,9 @@ class Sandbox:
         self.dated: set[str] = set()  # ids of messages that were scheduled with at=
         self.on_outside_attempt: Callable[[Attempt], None] = lambda attempt: None
         self.on_new_engine: Callable[[Engine], None] = lambda engine: None
+        self.on_commit: Callable[[Sequence[object]], None] = lambda effects: None
         self.is_delivering = False
+        self._is_stub_running = False
         self._attempts: list[Attempt] = []
         self._loop = stack.enter_context(Loop()) if app._runtime.is_async else None
         metadatas = list(dict.fromkeys([*app._sagas.metadatas, *metadatas]))
@@ -122,12 +126,21 @@ class Sandbox:
         with self.link.transaction(write=False) as connection:
             return scratch.waiting(self.database, connection)
 
+    def active_subjects(self) -> list[str]:
+        with self.link.transaction(write=False) as connection, Session(connection) as session:
+            subjects = {
+                kind.subject_of(row) if isinstance(kind, MappedKind) else subject_of(row.name, row.tenant, row.key)
+                for kind in self.app._sagas.kinds.values()
+                for row in scratch.with_status(session, kind.mapper(self.database), SagaStatus.ACTIVE)
+            }
+        return sorted(subjects)
+
     def deliver(self, row: Row) -> Attempt:
         """Run a claimed row through the real pipeline."""
-        return self._attend(self.runner(row.consumer).process, self.link, [row], DEFAULT_LEASE)
+        return self._attend(row.consumer, self.runner(row.consumer).process, self.link, [row], DEFAULT_LEASE)
 
     def receive(self, consumer: Consumer, envelope: Envelope) -> Attempt:
-        return self._attend(self.runner(consumer.name).receive, envelope)
+        return self._attend(consumer.name, self.runner(consumer.name).receive, envelope)
 
     def runner(self, name: str) -> Runner:
         runner = self.app._processors[name]
@@ -139,10 +152,11 @@ class Sandbox:
         return upcasters.decode(kind.codec, kind.name, envelope.body, stored=envelope.version, current=kind.version)
 
     def committed(self, effects: Sequence[object]) -> None:
+        self.on_commit(effects)
         for effect in effects:
             if type(effect) is Outgoing:
                 if not (effect.rows and effect.rows[0].timeout):
-                    self.sends.append(Send(effect.kind, effect.envelope))
+                    self.sends.append(Send(effect.kind, effect.envelope, self._is_stub_running))
                 if effect.rows and effect.rows[0].at:
                     self.dated.add(effect.envelope.id)
 
@@ -152,12 +166,12 @@ class Sandbox:
         else:
             self.on_outside_attempt(Attempt(row, outcome, error))
 
-    def _attend(self, function: Callable[..., object], *args: Any) -> Attempt:
-        self.is_delivering, self._attempts = True, []
+    def _attend(self, consumer: str, function: Callable[..., object], *args: Any) -> Attempt:
+        self.is_delivering, self._is_stub_running, self._attempts = True, consumer == STUB, []
         try:
             function(*args)
         finally:
-            self.is_delivering = False
+            self.is_delivering = self._is_stub_running = False
         if not self._attempts:
             raise HarnessError("Something else took the message that the harness had claimed. Is a worker running?")
         return self._attempts[-1]
