@@ -10,7 +10,6 @@ from tests.pipeline.shop import (
     LONG_AGO,
     OUTBOX,
     Counting,
-    Order,
     Ping,
     Pong,
     Step,
@@ -20,10 +19,12 @@ from tests.pipeline.shop import (
     open_shop,
     outbox,
 )
-from tests.support.apps import Event, SyncApp, blocking, sleep
+from tests.support.apps import Event, SyncApp, blocking
 from tests.support.processes import wait_until
 
-SHORT = timedelta(milliseconds=50)
+
+def await_expiry(app):
+    wait_until(lambda: app.scalars(select(OUTBOX.c.seq).where(OUTBOX.c.claimed_until < func.now())), interval=0.1)
 
 
 def test_a_backlog_of_one_consumer_does_not_starve_another(app):
@@ -44,9 +45,9 @@ def test_a_slow_handler_keeps_its_message_past_the_lease(postgres_apps):
     other.consumer("pings").handler(note).build()
     open_shop(app, app.consumer("pings").handler(slow))
     app.post(Ping())
-    with app.worker(lease=SHORT * 4):
+    with app.worker(lease=timedelta(milliseconds=200)):
         started.wait()
-        wait_until(lambda: app.scalars(select(OUTBOX.c.seq).where(OUTBOX.c.claimed_until < func.now())))
+        await_expiry(app)
         assert other.run_until_idle() == 0
         may_finish.set()
     assert (outbox(app), notes(app)) == ([], [])
@@ -57,7 +58,7 @@ def test_a_slow_handlers_failure_counts_though_another_worker_looks_just_then(po
 
     def slow(ping: Ping, ctx):
         attempts.append(ctx.attempt)
-        sleep(0.3)
+        blocking(await_expiry, app)
         raise PermissionError
 
     class BetweenRollbackAndVerdict(EnvelopeHook):
@@ -68,30 +69,27 @@ def test_a_slow_handlers_failure_counts_though_another_worker_looks_just_then(po
     builder = app.consumer("pings").handler(slow).hook(BetweenRollbackAndVerdict())
     open_shop(app, builder.on_error(PermissionError, Action.DEAD_LETTER))
     app.post(Ping())
-    with app.worker(lease=SHORT * 4):
-        wait_until(lambda: not outbox(app))
+    with app.worker(lease=timedelta(seconds=2)):
+        wait_until(lambda: not outbox(app), interval=0.1)
     assert (attempts, notes(app), dead_letter(app).error_type) == ([1], [], "PermissionError")
 
 
-def test_a_claim_that_was_lost_before_it_started_is_skipped(postgres_apps):
-    app, other, started, may_finish, mine = postgres_apps(), postgres_apps(), Event(), Event(), []
+def test_a_claim_that_was_lost_before_it_started_is_skipped(postgres_app):
+    app, started, may_finish, handled = postgres_app, Event(), Event(), []
 
-    def slow(step: Step, ctx):
-        mine.append(step.name)
+    def slow(order, step, ctx):
+        handled.append(step.name)
         started.set()
         may_finish.wait()
 
-    other.consumer("orders").saga(Counting()).build()
-    open_shop(app, app.consumer("orders").handler(slow).saga(Counting()))
-    app.post(Step(1, "running"), Step(1, "waiting"))
+    open_shop(app, app.consumer("orders").saga(Counting(slow)))
+    app.post(Step(1, "running"), Step(1, "lost"), Step(1, "last"))
     with app.worker():
         started.wait()
-        app.execute(update(OUTBOX).where(OUTBOX.c.seq == 2).values(claimed_until=LONG_AGO))
-        assert other.run_until_idle() == 1
+        app.execute(update(OUTBOX).where(OUTBOX.c.seq == 2).values(claim=1, claimed_until=func.now() + HOUR))
         may_finish.set()
-        app.post(Step(1, "last"))
-        wait_until(lambda: not outbox(app))
-    assert (mine, app.sagas.get(Order, 1).count) == (["running", "last"], 3)
+        wait_until(lambda: len(outbox(app)) < 2)
+    assert (handled, [row.claim for row in outbox(app)]) == (["running", "last"], [1])
 
 
 def test_a_message_that_was_only_ever_claimed_is_never_blamed(app):

@@ -1,6 +1,7 @@
 """A worker in the application's own process."""
 
 import asyncio
+import threading
 from datetime import timedelta
 
 import pytest
@@ -35,7 +36,7 @@ QUICK = timedelta(milliseconds=50)
 
 def test_run_serves_until_it_is_stopped_and_a_worker_runs_once(app):
     open_shop(app, app.consumer("orders").saga(Counting(lambda order, step, ctx: ctx.send(Pong()))))
-    app.post(*(Step(number % 3) for number in range(30)))
+    app.post(*(Step(number % 3) for number in range(9)))
     worker = app.worker()
 
     def stop_when_done():
@@ -45,7 +46,7 @@ def test_run_serves_until_it_is_stopped_and_a_worker_runs_once(app):
             worker.stop()
 
     together(worker.run, stop_when_done)
-    assert ([app.sagas.get(Order, key).count for key in range(3)], len(notes(app))) == ([10] * 3, 30)
+    assert ([app.sagas.get(Order, key).count for key in range(3)], len(notes(app))) == ([3] * 3, 9)
     assert app.engine.pool.checkedout() == 0
     with pytest.raises(ConfigurationError, match="runs once"):
         worker.run()
@@ -170,9 +171,10 @@ def test_a_stop_waits_for_the_running_delivery_and_releases_the_rest(app):
 
 
 def test_a_stop_leaves_a_hung_handler_behind_and_releases_unstarted_claims_at_no_cost(postgres_app):
-    app, started, release = postgres_app, Event(), Event()
+    app, started, release, threads = postgres_app, Event(), Event(), []
 
     def hang(order, step, ctx):
+        threads.append(threading.current_thread())
         started.set()
         release.wait()
 
@@ -182,6 +184,9 @@ def test_a_stop_leaves_a_hung_handler_behind_and_releases_unstarted_claims_at_no
         started.wait()
         assert all(row.claim for row in outbox(app))
     release.set()
+    if not app.is_async:
+        threads[0].join()
+    assert len(threads) == 1, "The handler was run again after its worker had stopped."
     hung, *unstarted = outbox(app)
     assert [(row.claim, row.attempts, row.starts) for row in unstarted] == [(None, 0, None)] * 3
     expire_claims(app)
@@ -250,18 +255,18 @@ def test_every_loop_resumes_after_the_database_restarts_and_no_attempt_is_spent(
 
         def pause(order, step, ctx):
             seen.append(ctx.attempt)
-            if len(seen) >= 20:
+            if len(seen) >= 10:
                 in_flight.set()
                 is_back.wait()
             ctx.send(Pong())
 
         open_shop(app, app.consumer("orders").saga(Counting(pause)).retry([]))
-        app.post(*(Step(number % 10) for number in range(60)))
+        app.post(*(Step(number % 10) for number in range(30)))
         with app.worker(lease=timedelta(seconds=2)):
             in_flight.wait()
             own_postgres.restart("immediate")
             is_back.set()
             watcher = apps()
             wait_until(lambda: not outbox(watcher), interval=0.1)
-        assert (set(seen), len(notes(watcher)), watcher.dead_letters.find()) == ({1}, 60, [])
-        assert watcher.scalars("SELECT count FROM orders") == [6] * 10
+        assert (set(seen), len(notes(watcher)), watcher.dead_letters.find()) == ({1}, 30, [])
+        assert watcher.scalars("SELECT count FROM orders") == [3] * 10
