@@ -27,7 +27,7 @@ def migrate(from_version: int = 0, to_version: int = 1, schema: str | None = Non
             )
     try:
         context = op.get_context()
-    except NameError:
+    except (NameError, AttributeError):  # before the first migration of this process, and after it
         raise ConfigurationError("Call migrate() in an Alembic revision. Elsewhere, use app.create_tables().") from None
     schema = effective_schema(context, schema)
     stored = from_version if context.as_sql else stored_version(op.get_bind(), schema)

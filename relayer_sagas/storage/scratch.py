@@ -80,8 +80,9 @@ def _with_compiled_statements(engine: Engine) -> Iterator[None]:
     with suppress(IndexError):
         engine.dialect, engine._compiled_cache = spares.pop()
     yield
-    engine.dialect.dispatch._clear()
-    spares.append((engine.dialect, engine._compiled_cache))
+    if engine.dialect.server_version_info:  # else it never connected, and is not ready for use
+        engine.dialect.dispatch._clear()
+        spares.append((engine.dialect, engine._compiled_cache))
 
 
 def sync_twin(engine: Engine) -> Engine:

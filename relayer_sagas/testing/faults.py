@@ -31,6 +31,10 @@ class Faults:
     ) -> None:
         self._faults.append(_Fault(kinds, consumer, error, times))
 
+    @property
+    def are_waiting(self) -> bool:
+        return bool(self._faults)
+
     def made(self, error: BaseException) -> bool:
         return any(error is each for each in self._struck)
 

@@ -115,7 +115,7 @@ class Watch:
         @event.listens_for(engine, "before_cursor_execute")
         def note(connection: Connection, cursor: Any, sql: str, parameters: Any, context: Any, many: bool) -> None:
             is_foreign = connection is not self._sandbox.link.connection
-            if not (is_foreign or any(each.is_open and each.used_session for each in self.deliveries)):
+            if not (is_foreign or any(map(_is_using_session, self.deliveries))):
                 return
             self._focus.is_touched = True
             if "relayer_history" in sql and not sql.lstrip().startswith(("INSERT", "WITH given")):
@@ -126,6 +126,10 @@ class Watch:
                 for name, detail in _ATTRIBUTES.items():
                     if name in sql or (detail == "version" and _ALL_COLUMNS.search(sql)):
                         self._focus.on(detail)
+
+
+def _is_using_session(delivery: Delivery) -> bool:
+    return delivery.used_session and delivery.is_open and delivery.transaction.is_open
 
 
 class _Watched:

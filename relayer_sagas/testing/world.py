@@ -68,6 +68,8 @@ class World:
         self._loop: Loop | None = None
         if scenario.setup:
             self._call(scenario.setup)
+        if harness._faults.are_waiting:
+            raise HarnessError("setup left a fault waiting, which would strike in one order only. Use it in a Harness.")
         if harness.dead_letters():
             raise HarnessError("setup left a dead letter. Discard it there, or start from a state without one.")
         self.unasked = {kind for annotation in scenario.replies for kind in message_types(annotation)}
@@ -209,13 +211,13 @@ class World:
 
         lines, inbox = describer.lines(after), describer.inbox(after)
         tokens.add_data([row.scope])
-        unknown, ignores_time = tokens.unknown_in(lines + inbox), "time" not in focus.details
-        if unknown or (read_clock and ignores_time):
+        unknown, doubts_clock = tokens.unknown_in(lines + inbox), read_clock and "time" not in focus.details
+        if unknown or doubts_clock:
             # What differs in a second run was generated. If more than tokens differ, the step decides by the clock.
-            second = self._deliver(situation, taken, reply, is_expiry, _CLOCK_SHIFT * ignores_time)[2]
+            second = self._deliver(situation, taken, reply, is_expiry, _CLOCK_SHIFT * doubts_clock)[2]
             second_lines = describer.lines(second)
             tokens.classify(unknown, tokens.found_in(second_lines + describer.inbox(second)))
-            if read_clock and tokens.skeleton(lines) != tokens.skeleton(second_lines):
+            if doubts_clock and tokens.skeleton(lines) != tokens.skeleton(second_lines):
                 focus.on("time")
         return Move(step, after, tokens.digest(lines, inbox), error, is_local)
 

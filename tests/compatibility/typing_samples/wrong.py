@@ -1,0 +1,40 @@
+"""Mistakes that a type checker must find: one on each marked line, and none elsewhere. It is never run."""
+
+from relayer_sagas import AsyncContext, AsyncRelayer, Context, Relayer, Saga
+from tests.compatibility.typing_samples.correct import AsyncCheckout, Cart, Checkout, Order, Paid, Placed, add_up
+
+
+class WrongMessage(Saga[Order, Placed]):
+    def transition(self, state: Order, message: Paid, ctx: Context) -> None: ...  # wrong
+
+
+class ForgetsAMessage(Saga[Order, Placed | Paid]):
+    def transition(self, state: Order, message: Paid, ctx: Context) -> None: ...  # wrong
+
+
+class WrongState(Saga[Order, Placed]):
+    def transition(self, state: Cart, message: Placed, ctx: Context) -> None: ...  # wrong
+
+
+class CreatesAnotherState(Saga[Order, Placed]):
+    def create(self, message: Placed, ctx: Context) -> Cart:  # wrong
+        return Cart()
+
+
+class NotAState(Saga[int, Placed]): ...  # wrong
+
+
+async def async_handler(event: Paid, ctx: AsyncContext) -> None: ...
+
+
+def use(app: Relayer, async_app: AsyncRelayer, ctx: Context) -> None:
+    Placed(order_id="seven")  # wrong
+    Paid(7)  # wrong
+    CreatesAnotherState()  # wrong
+    app.consumer("a").saga(Checkout)  # wrong
+    app.consumer("a").saga(AsyncCheckout())  # wrong
+    app.consumer("a").handler(async_handler)  # wrong
+    app.consumer("a").locking("hopeful")  # wrong
+    async_app.consumer("a").saga(Checkout())  # wrong
+    async_app.consumer("a").handler(add_up)  # wrong
+    ctx.set_timeout("payment", Paid(7, 0), after=60)  # wrong
