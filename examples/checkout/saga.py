@@ -13,12 +13,22 @@ from examples.checkout.messages import (
     StockReserved,
 )
 from examples.checkout.models import CheckoutState, Order
-from relayer_sagas import Context, Saga
+from relayer_sagas import Context, Diagram, Saga
 
 CheckoutEvent = OrderPlaced | StockReserved | StockRanOut | PaymentCaptured | CardDeclined | PaymentOverdue
 
 
 class Checkout(Saga[CheckoutState, CheckoutEvent]):
+    diagram = (
+        Diagram()
+        .start(OrderPlaced, to="reserving", sends=ReserveStock)
+        .step("reserving", on=StockReserved, to="paying", sends=ChargeCard | PaymentOverdue)
+        .step("reserving", on=StockRanOut, to="rejected")
+        .step("paying", on=PaymentCaptured, to="completed")
+        .step("paying", on=CardDeclined | PaymentOverdue, to="rejected")
+        .undo(StockReserved, sends=ReleaseStock)
+    )
+
     def create(self, message: CheckoutEvent, ctx: Context) -> CheckoutState | None:
         if isinstance(message, OrderPlaced):
             return CheckoutState(order_id=message.order_id, pay_within=message.pay_within)

@@ -46,6 +46,7 @@ class AsyncSagas:
         return await bridge(self._sync.get, state, key, tenant=tenant)
 
     history = awaited(Sagas.history)
+    diagram = awaited(Sagas.diagram)
 
     async def reject(
         self, state: type, key: object, reason: str, *, tenant: str | None = None, session: AsyncSession | None = None

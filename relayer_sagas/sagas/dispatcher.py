@@ -82,15 +82,23 @@ class SagaDispatcher(Keeper):
         if self.is_keyed:
             return visit.found[0] if visit.load_by_key(delivery.message) is not None else None
         delivery.used_session = True
-        loaded = self._ask(visit)
         transaction = delivery.transaction
-        if loaded is None or not transaction.lock or loaded in visit.found or not transaction.database.is_postgres:
+        return self._ask_locking(visit) if transaction.lock and transaction.database.is_postgres else self._ask(visit)
+
+    def _ask_locking(self, visit: Visit) -> Loaded | None:
+        """The application's query takes no lock, so take it on what that finds, and ask again."""
+        transaction = visit.delivery.transaction
+        session = transaction.session
+        held = set(map(instance_state, session))  # middleware or a hook may go on to change these
+        loaded = self._ask(visit)
+        if loaded is None or loaded in visit.found:
             return loaded
-        # The application's query took no lock, so take it now and ask again.
         transaction.trackers.remove(loaded)
-        transaction.session.flush()
-        states.lock(transaction.session, self.kind.mapper(transaction.database), self.kind.identity_of(loaded.subject))
-        transaction.session.expunge_all()
+        session.flush()
+        states.lock(session, self.kind.mapper(transaction.database), self.kind.identity_of(loaded.subject))
+        if instance_state(loaded.row) in held:
+            session.refresh(loaded.row)
+        session._expunge_states(set(map(instance_state, session)) - held)  # expunge() would cascade to the held
         return self._ask(visit)
 
     def _ask(self, visit: Visit) -> Loaded | None:

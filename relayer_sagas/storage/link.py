@@ -24,6 +24,7 @@ class Successor(Protocol):
 
 class Link:
     successor: Successor | None = None
+    is_retired = False  # its worker has left it behind, and whatever still runs on it must start nothing
 
     def __init__(self, database: Database, engine: Engine | None = None, *, notifies: bool = False) -> None:
         self.database = database
@@ -41,6 +42,8 @@ class Link:
 
     def connect(self) -> WatchedConnection:
         """The connection, outside any transaction and with a clean record."""
+        if self.is_retired:
+            raise self.unavailable(ConnectionAbortedError("the worker no longer uses this connection"))
         connection = self.connection
         if connection is not None and (connection.outage or connection.severed or connection.invalidated):
             self.release()

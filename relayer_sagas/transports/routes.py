@@ -67,8 +67,9 @@ class Route:
 
     def __init__(self, app: "BaseRelayer", topic: Topic) -> None:
         self.topic = topic
+        self._system = type(topic.broker).__name__.lower()
         # Stored with each row, so it leaves out the broker's address, which may change.
-        self.name = f"route:{type(topic.broker).__name__.lower()}:{topic.name}"
+        self.name = f"route:{self._system}:{topic.name}"
         self.hooks: dict[str, Hooks] = {}  # by wire name
         self._app = app
         self._policy = FailurePolicy()
@@ -143,14 +144,18 @@ class Route:
         outlet = self._outlet()
         if outlet is None:
             return [_NOT_PUBLISHED] * len(rows)
-        with outlet.connector.busy(), telemetry.processing(self.name, rows):
-            if not (hooks := self.hooks.get(rows[0].envelope.type)):
-                return outlet.publish(rows)
-            link.overdue_at = monotonic() + _HOOK_SECONDS
-            try:
-                return [self._app._runtime.scope()(partial(self._publish_inside, hooks, outlet, rows[0]))]
-            finally:
-                link.overdue_at = None
+        with outlet.connector.busy():
+            publish = partial(self._publish_through, outlet, link, rows)
+            return telemetry.publishing(self._system, self.topic.name, rows, publish)
+
+    def _publish_through(self, outlet: Outlet, link: Link, rows: list[Row]) -> list[BaseException | None]:
+        if not (hooks := self.hooks.get(rows[0].envelope.type)):
+            return outlet.publish(rows)
+        link.overdue_at = monotonic() + _HOOK_SECONDS
+        try:
+            return [self._app._runtime.scope()(partial(self._publish_inside, hooks, outlet, rows[0]))]
+        finally:
+            link.overdue_at = None
 
     def _publish_inside(self, hooks: Hooks, outlet: Outlet, row: Row) -> BaseException | None:
         error: BaseException | None

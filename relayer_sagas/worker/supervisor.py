@@ -249,6 +249,7 @@ class Supervisor:
 
     def _interrupt(self, part: Lane | Housekeeper | Listener) -> None:
         if part.job.is_alive():
+            part.link.is_retired = True
             if connection := part.link.connection:
                 connection.sever(silent=True)
             self.runtime.cancel(part.job)
