@@ -47,8 +47,13 @@ class Consumer:
             if owner := self.owners.get(envelope.type):
                 row.subject = owner.subject(key, envelope.tenant)
             if self.is_ordered:
-                row.line = digest(self.name, row.subject or f"{envelope.tenant or ''}\t{key}")
+                row.line = digest(self.name, row.subject or self._line_of(key, envelope.tenant))
         return row
+
+    def _line_of(self, key: str, tenant: str | None) -> str:
+        """A message that only handlers take waits in the same line as the saga's messages with its key."""
+        owner = next(iter(self.owners.values()), None)
+        return (owner and owner.subject(key, tenant)) or f"{tenant or ''}\t{key}"
 
     def row_for_arrival(self, envelope: Envelope) -> Row:
         """The key is read ahead of the delivery. A body that does not decode fails there, not here."""

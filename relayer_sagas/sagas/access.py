@@ -44,9 +44,12 @@ class Sagas:
     ) -> list[HistoryEntry]:
         """The messages that the saga saw, oldest first. With `compensations`, also the steps that undid them."""
         roles = list(Role) if compensations else [Role.MESSAGE, Role.HANDLER]
-        subject = self._locate(state, key, tenant)[1]
-        with self._app._transaction(write=False) as connection:
-            return [self._typed(entry) for entry in history.entries(self._app._database, connection, subject, roles)]
+        kind, subject, identity = self._locate(state, key, tenant)
+        database = self._app._database
+        with self._app._transaction(write=False) as connection, Session(connection) as session:
+            if (row := states.load(session, kind.mapper(database), identity)) is not None:
+                subject = kind.subject_of(row)  # which may spell the key differently
+            return [self._typed(entry) for entry in history.entries(database, connection, subject, roles)]
 
     def reject(
         self, state: type, key: object, reason: str, *, tenant: str | None = None, session: Session | None = None
@@ -67,7 +70,7 @@ class Sagas:
         return observe(self._app, self._app._sagas.kind_of(state), sample)
 
     def _reject(self, session: Session, state: type, key: object, reason: str, tenant: str | None) -> bool:
-        kind, subject, identity = self._locate(state, key, tenant)
+        kind, _, identity = self._locate(state, key, tenant)
         database = self._app._database
         compensator = self._app._sagas.first_of(kind)[1].compensator
         connection, mapper = connection_of(session, database), kind.mapper(database)
@@ -81,6 +84,7 @@ class Sagas:
             raise SagaNotFoundError(f"No {state.__name__} saga has the key {key!r}.")
         if row.saga_status != SagaStatus.ACTIVE:
             return False
+        subject = kind.subject_of(row)
         now = row.saga_updated_at = database.now(connection)
         row.saga_status = SagaStatus.COMPENSATING
         session.flush()

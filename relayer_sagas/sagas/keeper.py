@@ -73,7 +73,11 @@ class Keeper:
             row = transaction.memo.pop(subject)
         else:
             row = self.fetch(transaction, identity, lock=lock or transaction.lock)
-        return None if row is None else self.watch(delivery, row, self.kind.state_of(row), subject)
+        if row is None:
+            return None
+        if instance_state(row).identity != identity:  # the column has its own idea of equality, such as ignoring case
+            subject = self.kind.subject_of(row)
+        return self.watch(delivery, row, self.kind.state_of(row), subject)
 
     def find_subject(self, delivery: Delivery, subject: str, *, lock: bool = False) -> Loaded | None:
         name, tenant, key = subject_parts(subject)

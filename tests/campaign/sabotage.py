@@ -21,10 +21,10 @@ class Sabotage:
 def _overrule_admission(verdict, overrule):
     admit = inbox.admit
 
-    def careless_admit(database, connection, rows, time_limit):
-        now, admissions = admit(database, connection, rows, time_limit)
+    def careless_admit(database, connection, rows, *others):
+        now, admissions = admit(database, connection, rows, *others)
         return now, [
-            overrule(lambda row: admit(database, connection, [row], time_limit)[1][0], row) if how is verdict else how
+            overrule(lambda row: admit(database, connection, [row], *others)[1][0], row) if how is verdict else how
             for row, how in zip(rows, admissions, strict=True)
         ]
 
