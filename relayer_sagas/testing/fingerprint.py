@@ -83,30 +83,27 @@ class Describer:
             yield f"waiting {_content(row.envelope)} {_identity(row.envelope)} {facts!r}"
 
     def _history(self, situation: Situation) -> Iterator[str]:
-        if not (self._compensating or "history" in self._details):
+        undoing = {
+            each.row.subject: json.loads(each.row.undo)["entry"] or 0 for each in situation.waiting if each.row.undo
+        }
+        if not (self._compensating or undoing or "history" in self._details):
             return
         by_subject = defaultdict(list)
         for entry in sorted(self._records(_HISTORY, situation.tables[_HISTORY]), key=lambda entry: int(entry["seq"])):
             by_subject[entry["subject"]].append(entry)
         for subject, entries in by_subject.items():
+            to_undo = _still_to_undo(entries, undoing.get(subject))
+            if subject in undoing:
+                # Even steps that run no code must be told apart, or two for equal messages would pass for a loop.
+                yield f"undoing {subject!r} {len(to_undo)}"
             shown = [*ENVELOPE_COLUMNS, "consumer", "outcome"]
             if "history" in self._details:
                 shown += ["role", "status", "reason", "sent", *(["recorded_at"] if "time" in self._details else [])]
             else:
-                entries = self._still_to_undo(situation, subject, entries)
+                entries = to_undo if subject_parts(subject)[0] in self._compensating else []
                 shown.remove("causation_id")  # a compensation is given another
             for place, entry in enumerate(entries):
                 yield f"history {subject!r} {place} {[entry[name] for name in shown]!r}"
-
-    def _still_to_undo(self, situation: Situation, subject: str, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        if subject_parts(subject)[0] not in self._compensating:
-            return []
-        applied = [entry for entry in entries if entry["role"] == Role.MESSAGE and entry["outcome"] in _UNDONE]
-        for each in situation.waiting:
-            if each.row.undo and each.row.subject == subject:
-                current = json.loads(each.row.undo)["entry"] or 0
-                return [entry for entry in applied if int(entry["seq"]) < current]
-        return applied if entries[-1]["status"] == SagaStatus.ACTIVE else []
 
     def _sends(self, sends: tuple[Send, ...]) -> Iterator[str]:
         def text(send: Send) -> str:
@@ -120,6 +117,14 @@ class Describer:
         for number, view in enumerate(self._views):
             for place, send in enumerate(send for send in sends if view is None or send.kind in view):
                 yield f"view {number} {place} {send.is_reply} {text(send)}"
+
+
+def _still_to_undo(entries: list[dict[str, Any]], current: int | None) -> list[dict[str, Any]]:
+    """`current` is the entry that a waiting compensation is for, if there is one."""
+    applied = [entry for entry in entries if entry["role"] == Role.MESSAGE and entry["outcome"] in _UNDONE]
+    if current is not None:
+        return [entry for entry in applied if int(entry["seq"]) < current]
+    return applied if entries[-1]["status"] == SagaStatus.ACTIVE else []
 
 
 def _content(envelope: Envelope) -> str:

@@ -185,8 +185,11 @@ class Harness:
                 found.append(each.row.envelope)
         return found
 
-    def state(self, state: type[T], key: object, *, tenant: str | None = None) -> T | None:
-        """The saga's state as last committed; None if there is no such saga."""
+    def state(self, state: type[T], key: object, *, tenant: str | None = None) -> T | Any:
+        """The saga's state as last committed; None if there is no such saga.
+
+        `Any` stands for that None, so that a type checker accepts both `h.state(...).saga_status` and `is None`.
+        """
         return self._sandbox.call(partial(Sagas(self.app).get, state, key, tenant=tenant))
 
     def history(

@@ -44,9 +44,12 @@ class Step:
 
 def shown(value: object) -> str:
     """On one line, and with nothing that could steer a terminal."""
-    text = value if isinstance(value, str) else repr(value)
-    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[: 3 * _LONGEST])
-    return text if isinstance(value, str) or len(text) <= _LONGEST else f"{text[:_LONGEST]}..."
+    text = _cut(value, 3 * _LONGEST) if isinstance(value, str) else _cut(repr(value), _LONGEST)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _cut(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[:length]}..."
 
 
 def name_of_step(sandbox: Sandbox, taken: Waiting, among: list[Waiting], reply: int | None, is_expiry: bool) -> str:
@@ -96,7 +99,9 @@ def sentence(sandbox: Sandbox, step: Step) -> str:
 
 
 def error_text(outcome: Outcome, error: BaseException | None) -> str:
-    return "" if error is None or outcome in (Outcome.POSTPONED, Outcome.DUPLICATE) else summary(error)[:_LONGEST]
+    if error is None or outcome in (Outcome.POSTPONED, Outcome.DUPLICATE):
+        return ""
+    return shown(_cut(summary(error), _LONGEST))
 
 
 def _message(sandbox: Sandbox, kind: MessageType, envelope: Envelope) -> Any:

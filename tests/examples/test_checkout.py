@@ -30,7 +30,7 @@ def stock_up(h, *cards, mugs=1):
 
 def books_add_up(h):
     result = audit(h.app.engine)
-    assert result.is_clean, result
+    assert result.is_clean, str(result)
     return result.orders
 
 

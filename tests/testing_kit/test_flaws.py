@@ -156,8 +156,8 @@ FLAWS = {
     "repeated start": Flaw(
         shop(ReservesForEachStart()),
         shop(),
-        "AssertionError",
-        9,
+        "it returned False",
+        8,  # two starts, two reservations and their replies, one charge and its reply
         STOCK | {ChargeCard: [PaymentCaptured()]},
         lambda h: len(h.sent(ReserveStock)) == 1,
         (OrderPlaced(), OrderPlaced()),

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 from sqlalchemy import Column, Integer, MetaData, Table, create_engine, func, select, text
-from sqlalchemy.dialects.postgresql import JSONB
+from sqlalchemy.dialects.postgresql import ARRAY
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, sessionmaker
 
-from relayer_sagas import ConfigurationError, Envelope, Outcome, Relayer, Saga, XminSagaState
+from relayer_sagas import ConfigurationError, Envelope, Outcome, Relayer, Saga, SagaNotFoundError, XminSagaState
 from relayer_sagas.testing import Harness, HarnessError, explore
 from tests.support.postgres import connect, with_parts
 from tests.testing_kit.shop import (
@@ -205,7 +205,10 @@ def test_the_clock_drives_held_messages():
         h.send(PaymentCaptured(2))
         h.send(OrderPlaced(1))
         assert h.state(Order, 1).is_completed
-        h.advance(5 * SECOND)
+        h.advance(4.999 * SECOND)
+        assert (h.pending(), h.dead_letters()) == ([PaymentCaptured(2)], [])
+        with pytest.raises(SagaNotFoundError, match="key '2'"):
+            h.advance(0.001 * SECOND)
         assert [letter.error_type for letter in h.dead_letters()] == ["SagaNotFoundError"]
 
 
@@ -273,7 +276,7 @@ def test_misuse_names_the_fix(misuse, complaint):
 def test_tables_that_sqlite_cannot_hold_ask_for_a_url_and_leave_the_application_alone():
     app, metadata = shop(), MetaData()
     database = app._database
-    Table("events", metadata, Column("body", JSONB))
+    Table("events", metadata, Column("counts", ARRAY(Integer)))
     with pytest.raises(ConfigurationError, match='Pass url="postgresql'), Harness(app, metadata=metadata):
         pass
     assert app._database is database

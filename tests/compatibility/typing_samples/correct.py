@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import assert_never, assert_type
+from typing import Any, assert_never, assert_type
 
 from pydantic import BaseModel
 from sqlalchemy.ext.asyncio import AsyncSession
@@ -92,7 +92,9 @@ def use(app: Relayer, session: Session) -> None:
     assert_type(app.sagas.get(Order, 1), Order | None)
     with Harness(app) as h:
         assert_type(h.sent(Paid), list[Paid])
-        assert_type(h.state(Order, 1), Order)
+        assert_type(h.state(Order, 1), Order | Any)
+        assert h.state(Order, 1).saga_status == "rejected"
+        assert h.state(Order, 2) is None
 
 
 async def use_async(app: AsyncRelayer, session: AsyncSession) -> None:

@@ -1,6 +1,7 @@
 """Mistakes that a type checker must find: one on each marked line, and none elsewhere. It is never run."""
 
 from relayer_sagas import AsyncContext, AsyncRelayer, Context, Relayer, Saga
+from relayer_sagas.testing import Harness
 from tests.compatibility.typing_samples.correct import AsyncCheckout, Cart, Checkout, Order, Paid, Placed, add_up
 
 
@@ -38,3 +39,4 @@ def use(app: Relayer, async_app: AsyncRelayer, ctx: Context) -> None:
     async_app.consumer("a").saga(Checkout())  # wrong
     async_app.consumer("a").handler(add_up)  # wrong
     ctx.set_timeout("payment", Paid(7, 0), after=60)  # wrong
+    assert Harness(app).state(Order, 1).saga_sttaus  # wrong
