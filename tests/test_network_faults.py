@@ -167,6 +167,21 @@ def test_silence_while_a_connection_is_being_set_up_is_noticed(notebook, proxy, 
         await_notes(direct_postgres_url, 1)
 
 
+def test_silence_during_the_ping_of_an_engine_that_pings_is_noticed(proxy, direct_postgres_url, impatient):
+    engine = create_engine(proxy.url, pool_pre_ping=True)
+    app, sender = equip(SyncApp(engine)), equip(SyncApp(direct_postgres_url))
+    with app.worker(concurrency=1, poll_interval=POLL, lease=LEASE):
+        sender.post(Note(0))
+        await_notes(direct_postgres_url, 1)
+        with engine.connect(), engine.connect():
+            pass  # these are left in the pool, where the worker finds them after it gives up on its own
+        assert proxy.silence()
+        sender.post(Note(1))
+        await_notes(direct_postgres_url, 2)
+    sender.close()
+    engine.dispose()
+
+
 def running_as():
     loop = asyncio._get_running_loop()
     return asyncio.current_task().get_name() if loop else threading.current_thread().name

@@ -4,8 +4,11 @@ import os
 import re
 import socket
 import sqlite3
+from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from datetime import datetime
+from functools import partial
 from time import monotonic
 from typing import Any, NoReturn
 
@@ -100,6 +103,39 @@ class WatchedConnection(Connection):
             sever(self._dbapi_connection.driver_connection)
 
 
+class Opening:
+    """Getting a connection from a pool, which may talk to the server before there is a `Connection` to watch."""
+
+    driver: Any = None
+    waiting_since: float | None = None
+
+    def open(self, engine: Engine) -> WatchedConnection:
+        token = _opening.set(self)
+        try:
+            return WatchedConnection(engine)
+        finally:
+            _opening.reset(token)
+            self.driver = self.waiting_since = None
+
+    def sever(self) -> None:
+        self.waiting_since = None
+        sever(self.driver)
+
+
+_opening: ContextVar[Opening | None] = ContextVar("relayer_opening", default=None)
+
+
+def _note_driver(dbapi_connection: Any, record: object = None) -> None:
+    if opening := _opening.get():
+        opening.driver = getattr(dbapi_connection, "driver_connection", dbapi_connection)
+        opening.waiting_since = monotonic()
+
+
+def _ping(do_ping: Callable[[Any], bool], dbapi_connection: Any) -> bool:
+    _note_driver(dbapi_connection)
+    return do_ping(dbapi_connection)
+
+
 def sever(driver: Any) -> None:
     # The owner may close the connection at any moment, and then there is nothing left to do.
     with suppress(Exception):
@@ -129,6 +165,9 @@ def is_unique_violation(error: BaseException | None) -> bool:
 def watch_errors(engine: Engine) -> Engine:
     if not event.contains(engine.dialect, "handle_error", _note_error):
         event.listen(engine.dialect, "handle_error", _note_error)
+        event.listen(engine, "connect", _note_driver, insert=True)
+        # No event comes before the ping of `pool_pre_ping`.
+        engine.dialect.do_ping = partial(_ping, engine.dialect.do_ping)  # type: ignore[method-assign]
     return engine
 
 

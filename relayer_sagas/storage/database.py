@@ -80,7 +80,8 @@ class Database:
     def side_engine(self) -> Engine:
         """The same database through a pool of its own, so that upkeep never competes with deliveries."""
         engine = self.engine
-        return Engine(engine.pool.recreate(), engine.dialect, engine.url, hide_parameters=engine.hide_parameters)
+        side = Engine(engine.pool.recreate(), engine.dialect, engine.url, hide_parameters=engine.hide_parameters)
+        return engines.close_without_waiting(side)
 
     def given_time(self) -> datetime | None:
         """The time, unless it is for the server to say."""

@@ -79,6 +79,13 @@ def make_engine(url: URL, *, is_async: bool) -> Engine:
         _set_up_sqlite(engine, durable=folder is None)
     else:
         event.listen(engine, "connect", _stop_preparing_behind_a_pooler, insert=True)
+    return close_without_waiting(engine)
+
+
+def close_without_waiting(engine: Engine) -> Engine:
+    """asyncpg's polite close waits for the server, for ever if the line has gone silent."""
+    if engine.dialect.driver == "asyncpg":
+        event.listen(engine, "close", lambda dbapi_connection, record: dbapi_connection.driver_connection.terminate())
     return engine
 
 

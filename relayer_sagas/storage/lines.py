@@ -11,8 +11,9 @@ until the parking has committed, and so it sees it.
 from collections.abc import Collection
 from datetime import datetime, timedelta
 from functools import cache
+from typing import Any
 
-from sqlalchemy import Connection, Executable, Table, bindparam, exists, or_, select, update
+from sqlalchemy import ColumnElement, Connection, Executable, FromClause, Select, Table, bindparam, or_, select, update
 from sqlalchemy.sql.expression import ScalarSelect
 
 from relayer_sagas.storage.database import Database
@@ -47,12 +48,16 @@ def advance(database: Database, connection: Connection, lines: Collection[str], 
         connection.execute(_advance(database.tables), [{"of_line": line, "now": now} for line in lines])
 
 
+def _first_of(table: FromClause, line: ColumnElement[str]) -> Select[Any]:
+    """With `=`, statistics taken while one line filled the table would send the planner through all of it."""
+    in_line = select(table.c.seq).where(table.c.line >= line, table.c.line <= line)
+    return in_line.order_by(table.c.line, table.c.seq).limit(1)
+
+
 @cache
 def _find_behind(tables: Tables) -> Executable:
     row = tables.outbox.alias("claimed")
-    earlier = (
-        exists().where(t.c.line == row.c.line, t.c.seq < row.c.seq) for t in (tables.outbox, tables.dead_letters)
-    )
+    earlier = (_first_of(t, row.c.line).scalar_subquery() < row.c.seq for t in (tables.outbox, tables.dead_letters))
     return select(row.c.seq).where(row.c.seq.in_(bindparam("seqs", expanding=True)), or_(*earlier))
 
 
@@ -66,8 +71,7 @@ def _step_back(tables: Tables) -> Executable:
 @cache
 def _park(tables: Tables) -> Executable:
     def first_lockable(table: Table) -> ScalarSelect[int]:
-        anchor = table.alias()
-        first = select(anchor.c.seq).where(anchor.c.line == bindparam("of_line")).order_by(anchor.c.seq).limit(1)
+        first = _first_of(table.alias(), bindparam("of_line"))
         return first.with_for_update(read=True, key_share=True, skip_locked=True).scalar_subquery()
 
     row = tables.outbox.alias("follower")
@@ -86,8 +90,8 @@ def _park(tables: Tables) -> Executable:
 def _advance(tables: Tables) -> Executable:
     outbox, row = tables.outbox, tables.outbox.alias("waiting")
     # Claimed rows are passed over: one may be leaving at this moment, and each would leave the waking to the other.
-    first = select(row.c.seq).where(row.c.line == bindparam("of_line"), row.c.claim.is_(None)).order_by(row.c.seq)
+    first = _first_of(row, bindparam("of_line")).where(row.c.claim.is_(None))
     # This waits for its lock, or the wake-up could be lost. Only a claim can hold an unclaimed row, and it never waits.
     is_waiting = or_(outbox.c.due_at.is_(None), outbox.c.attempts == 0)
-    chosen = (outbox.c.seq == first.limit(1).scalar_subquery(), outbox.c.claim.is_(None), is_waiting)
+    chosen = (outbox.c.seq == first.scalar_subquery(), outbox.c.claim.is_(None), is_waiting)
     return update(outbox).where(*chosen).values(due_at=bindparam("now"))

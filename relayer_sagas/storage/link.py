@@ -7,7 +7,7 @@ from typing import Protocol
 from sqlalchemy import Engine
 
 from relayer_sagas.errors import DatabaseUnavailableError, RelayerError
-from relayer_sagas.storage.connection import WatchedConnection
+from relayer_sagas.storage.connection import Opening, WatchedConnection
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.engines import begin_immediate
 from relayer_sagas.storage.records import Row
@@ -30,6 +30,7 @@ class Link:
         self.database = database
         self.notifies = notifies  # whether it falls to this link to tell other processes what it sent
         self.connection: WatchedConnection | None = None
+        self.opening = Opening()
         self.overdue_at: float | None = None  # when the running attempt's time is up, in a transaction or not
         self.outage: DatabaseUnavailableError | None = None  # the last one reported
         self._engine = engine
@@ -50,7 +51,7 @@ class Link:
         if self.connection is None:
             engine = self._engine or self.database.engine
             try:
-                self.connection = WatchedConnection(engine)
+                self.connection = self.opening.open(engine)
                 if self.database.is_postgres:
                     self.connection.execution_options(isolation_level="READ COMMITTED")
             except RelayerError:

@@ -187,6 +187,10 @@ class Supervisor:
             self.backlog.finish(work.rows, work.subjects, monotonic() - work.started)
 
     def _check_for_silence(self, link: Link, now: float) -> None:
+        since = link.opening.waiting_since
+        if since is not None and now - since > SILENCE_SECONDS:
+            logger.warning("A new connection has had no answer for %.0f s, and is being replaced.", now - since)
+            link.opening.sever()
         connection = link.connection
         since = connection.waiting_since if connection else None
         if connection is None or since is None:

@@ -6,6 +6,7 @@ from confluent_kafka import KafkaError, TopicPartition
 from relayer_sagas.errors import ConfigurationError
 from relayer_sagas.transports import BrokerUnavailableError, MessageRefusedError
 from relayer_sagas.transports.offsets import Offsets
+from tests.support.processes import wait_until
 from tests.transports.kafka_cluster import PRODUCE
 from tests.transports.links import declared, ids, numbered, publish, publishing, reading, take
 
@@ -35,6 +36,8 @@ async def test_the_commit_never_passes_a_running_message_even_in_a_rebalance(kaf
         await take(first, 10)
         await take(first, 1, acknowledge=False)
         await take(first, 1)
+        # A broker may refuse commits once a rebalance has begun, and then finished messages come again.
+        await asyncio.to_thread(wait_until, lambda: committed(kafka, queue) == 10)
         async with reading(queue) as second:
             waits = {asyncio.create_task(take(each, 2, acknowledge=False)) for each in (first, second)}
             [done], [idle] = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
