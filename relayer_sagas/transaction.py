@@ -104,7 +104,8 @@ class Transaction:
         options = database.session_options
         if options:
             options = options | {"bind": database.engine, "expire_on_commit": False, "autobegin": True}
-        session_class = delivery_session_class(database.session_class, bool(options.get("binds")))
+        base: type = database.session_class
+        session_class = delivery_session_class(base, bool(options.get("binds")))
         self.session: DeliverySession = session_class(
             **(options or {"bind": database.engine, "expire_on_commit": False})
         )

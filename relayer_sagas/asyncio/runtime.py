@@ -81,6 +81,7 @@ class AsyncRuntime(Runtime):
 async def _limited(awaitable: Awaitable[T], limit: Limit) -> T:
     """Cancel it at the deadline, unless it is waiting on the database: that ends in a timeout or is an outage."""
     loop = asyncio.get_running_loop()
+    alarm: asyncio.TimerHandle
 
     def expire() -> None:
         nonlocal alarm

@@ -118,7 +118,8 @@ class Catalog:
         require_dialect(kind, database.is_postgres)
         if database.owns_engine:
             return
-        session = database.session_class(**database.session_options | {"bind": database.engine})
+        options: dict[str, Any] = database.session_options | {"bind": database.engine}
+        session = database.session_class(**options)
         try:
             bind = session.get_bind(kind.mapper(database))
         except SQLAlchemyError as error:

@@ -75,7 +75,7 @@ class Kind(ABC):
 
 class MappedKind(Kind):
     def __init__(self, cls: type) -> None:
-        mapper = inspect(cls, raiseerr=False)
+        mapper: object = inspect(cls, raiseerr=False)
         if not isinstance(mapper, Mapper):
             raise ConfigurationError(
                 f"{cls.__name__} is not mapped. Declare it as 'class {cls.__name__}(SagaState, Base)', with a "
@@ -86,14 +86,15 @@ class MappedKind(Kind):
                 f"{cls.__name__} has no version column (version_id_col). Add the SagaState mixin, as in "
                 f"'class {cls.__name__}(SagaState, Base)', and leave its saga_version as it is."
             )
-        self.table = table = mapper.base_mapper.local_table
+        table = mapper.base_mapper.local_table
         if not isinstance(table, Table):
             raise ConfigurationError(f"{cls.__name__} must be mapped to a table.")
         super().__init__(cls, getattr(cls, "__saga_name__", table.name))
+        self.table: Table = table
         self._mapper: Mapper[Any] = mapper
         self.is_tenanted = issubclass(cls, TenantSagaState)
         self.is_xmin = issubclass(cls, XminSagaState)
-        attribute_of = {column: name for name, column in mapper.columns.items()}
+        attribute_of: dict[object, str] = {column: name for name, column in mapper.columns.items()}
         self.version_attribute = attribute_of.get(mapper.version_id_col, "saga_version")
         self._identity = [mapper.get_property_by_column(column).key for column in mapper.primary_key]
         self._tenant_index = self._identity.index("tenant_id") if self.is_tenanted else None

@@ -25,7 +25,7 @@ def can_listen(link: Link) -> bool:
         return not is_behind_pooler(connection.connection.dbapi_connection)
 
 
-def listen(link: Link, runtime: Runtime, heard: Callable[[str | None], None], seconds: float) -> None:
+def listen(link: Link, runtime: Runtime, heard: Callable[[str | None], object], seconds: float) -> None:
     """Pass on the consumers named for this long, after None for whatever was missed. A call tests the connection."""
     with link.transaction() as connection:
         connection.exec_driver_sql(f"LISTEN {link.database.channel}")
@@ -38,7 +38,7 @@ def listen(link: Link, runtime: Runtime, heard: Callable[[str | None], None], se
             heard(notification.payload)
 
 
-async def _listen_async(driver: Any, channel: str, heard: Callable[[str], None], seconds: float) -> None:
+async def _listen_async(driver: Any, channel: str, heard: Callable[[str], object], seconds: float) -> None:
     import asyncio
 
     if hasattr(driver, "notifies"):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from functools import cache, partial
+from functools import cache
 
 from sqlalchemy import Connection, Executable, bindparam, delete, select, update
 
@@ -30,7 +30,7 @@ def holding(link: Link, rows: Sequence[Row], lease: float, time_limit: float) ->
         standing = {tuple(record) for record in connection.execute(_lock(database.tables), values)}
         mine = [row for row in rows if (row.seq, row.claim) in standing]
         if database.is_postgres:
-            yield mine, partial(nullcontext, connection)
+            yield mine, lambda: nullcontext(connection)
             return
         until = now + timedelta(seconds=lease)
         connection.execute(_renew(database.tables), {"seqs": [row.seq for row in mine], "until": until})

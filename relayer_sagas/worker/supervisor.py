@@ -161,9 +161,9 @@ class Supervisor:
             elif not lane.job.is_alive() and not self.is_stopping:
                 self._lanes[index] = Lane(self)
         if self.database.is_postgres:
-            helpers = [self._housekeeper, *([self._listener] if self._listener else [])]
-            for link in [*(lane.link for lane in self._lanes), *(helper.link for helper in helpers)]:
-                self._check_for_silence(link, now)
+            for part in (*self._lanes, self._housekeeper, self._listener):
+                if part:
+                    self._check_for_silence(part.link, now)
 
     def _replace(self, index: int, work: Work) -> None:
         """A thread cannot be interrupted, so one past its time limit is left behind, with nothing to commit."""
