@@ -1,4 +1,5 @@
 import json
+import logging
 import signal
 import sys
 from types import ModuleType
@@ -31,9 +32,10 @@ class Cli:
 
 
 @pytest.fixture
-def cli(monkeypatch):
+def cli(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "served", module := ModuleType("served"))
     monkeypatch.setattr(sys, "path", list(sys.path))
+    caplog.set_level(logging.NOTSET, "relayer_sagas")  # restored afterwards, whatever level a command sets
     # The worker command takes over the process's signals.
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     yield Cli(module)

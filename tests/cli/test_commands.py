@@ -21,11 +21,11 @@ def test_a_stuck_order_is_found_explained_and_finished_with_commands_alone(cli, 
         example.main([*arguments, "--url", url], standalone_mode=False)
 
     def work_until(condition):
-        wait_until(lambda: cli("worker", "--until-idle") and condition(), interval=0.1, timeout=60)
+        wait_until(lambda: cli("worker", "--until-idle") and condition(), interval=0.1, what=lambda: cli("status"))
 
     app = cli.module.app = create_app(url)
     shop("break")
-    shop("place", "--orders", "1", "--seed", "0")
+    shop("place", "--orders", "1", "--seed", "2")  # a kettle, which is in stock, and a good card
     work_until(lambda: "1 dead letter." in cli("status"))
 
     [stuck] = cli.json("sagas", "list", "checkouts", "--status", "active")
