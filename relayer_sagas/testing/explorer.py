@@ -12,7 +12,7 @@ from relayer_sagas.app import BaseRelayer
 from relayer_sagas.testing.errors import HarnessError
 from relayer_sagas.testing.harness import Harness, require_count
 from relayer_sagas.testing.report import Report
-from relayer_sagas.testing.search import Failure, Result, search, walk
+from relayer_sagas.testing.search import DELIVERIES_PER_STATE, Failure, Result, search, walk
 from relayer_sagas.testing.situation import Situation
 from relayer_sagas.testing.wording import Step, name_of_step, sentence, shown
 from relayer_sagas.testing.world import Move, Problem, Replies, Scenario, World
@@ -20,6 +20,7 @@ from relayer_sagas.testing.world import Move, Problem, Replies, Scenario, World
 MAX_STEPS = 500
 
 _FIRST_LOOK_STEPS = 50
+_PATIENCE = 1_000  # deliveries
 _SHORTENING_STATES = 2_000
 _LONGEST_PRINTED = 40
 
@@ -54,21 +55,17 @@ def explore(
     require_count(samples, "samples", least=0)
     with ExitStack() as stack:
         world = World(scenario, stack)
-        # Two orders first, to learn what the check looks at before a search has to start again for it.
-        for choose in (_in_order(world), _in_order(world, list.reverse)):
-            walk(world, min(max_steps, _FIRST_LOOK_STEPS), choose)
-        result = search(world, max_states, max_steps)
+        result = _search_unless_endless(world, max_states, max_steps, seed)
         failure, is_shortest, sampled = result.failure, not result.is_over_budget, 0
         if failure and failure.is_dead_letter and result.skipped_orders:
             # The search took some messages first because their place made no difference, needed or not.
             shorter = search(world, min(max_states, _SHORTENING_STATES), len(failure.steps) - 1, reduce=False)
             failure, is_shortest = shorter.failure or failure, not shorter.is_over_budget
-        if result.is_over_budget and not failure:
+        if result.is_over_budget and not (failure or result.lost_patience):
             failure, sampled = _sample(world, result, max_steps, samples, seed)
         if not failure and not result.rests:
-            limit = (
-                f"max_states={max_states:,}" if result.is_over_budget and not sampled else f"max_steps={max_steps:,}"
-            )
+            is_too_wide = result.is_over_budget and not (sampled or result.lost_patience)
+            limit = f"max_states={max_states:,}" if is_too_wide else f"max_steps={max_steps:,}"
             text = (
                 f"The check was never reached: no order came to rest within {limit}. Does something send to itself "
                 "forever? If the work is real, raise that limit."
@@ -76,7 +73,7 @@ def explore(
             failure, is_shortest = Failure(Problem(text), result.deepest), False
         if failure:
             return _failed(world, scenario, result, failure, is_shortest)
-        return _passed(world, result, max_steps, f"{sampled:,} random orders were tried too (seed={seed!r})")
+        return _passed(world, result, max_states, max_steps, f"{sampled:,} random orders were tried too (seed={seed!r})")
 
 
 def replay(
@@ -140,12 +137,27 @@ def _in_order(
     return lambda situation, key: world.first_moves(situation, key, arrange)[0]
 
 
-def _sample(world: World, result: Result, max_steps: int, samples: int, seed: int) -> tuple[Failure | None, int]:
+def _at_random(world: World, seed: int) -> Callable[[Situation, bytes], Move]:
     chance = random.Random(seed)
+    return lambda situation, key: chance.choice(world.first_moves(situation, key, chance.shuffle))
 
-    def choose(situation: Situation, key: bytes) -> Move:
-        return chance.choice(world.first_moves(situation, key, chance.shuffle))
 
+def _search_unless_endless(world: World, max_states: int, max_steps: int, seed: int) -> Result:
+    """Messages that multiply would take hours to use up the budget, so first make sure that some order ends."""
+    # These two also show what the check looks at, before a search has to start again for it.
+    orders = (_in_order(world), _in_order(world, list.reverse))
+    looks = [walk(world, min(max_steps, _FIRST_LOOK_STEPS), choose) for choose in orders]
+    if all(look.is_cut_short for look in looks):
+        result = search(world, max_states, max_steps, patience=_PATIENCE)
+        if result.failure or not result.lost_patience:
+            return result
+        if not result.rests and walk(world, max_steps, _at_random(world, seed)).is_cut_short:
+            return result
+    return search(world, max_states, max_steps)
+
+
+def _sample(world: World, result: Result, max_steps: int, samples: int, seed: int) -> tuple[Failure | None, int]:
+    choose = _at_random(world, seed)
     for count in range(1, samples + 1):
         sample = walk(world, max_steps, choose)
         result.rests += sample.rests
@@ -155,14 +167,17 @@ def _sample(world: World, result: Result, max_steps: int, samples: int, seed: in
     return None, samples
 
 
-def _passed(world: World, result: Result, max_steps: int, sampling: str) -> Report:
+def _passed(world: World, result: Result, max_states: int, max_steps: int, sampling: str) -> Report:
     exhaustive = not (result.is_over_budget or result.is_cut_short)
     if exhaustive:
         lines = [f"Every order passes: {result.states:,} states, {result.rests:,} of them final."]
     else:
         lines = ["NOT EXHAUSTIVE: no failure was found, but some orders were never tried."]
     if result.is_over_budget:
-        lines.append(f"The search stopped at max_states={result.states:,}; {sampling}.")
+        limit = f"max_states={max_states:,}"
+        if result.states < max_states:
+            limit = f"{DELIVERIES_PER_STATE * max_states:,} deliveries, which is what {limit} allows"
+        lines.append(f"The search stopped at {limit}; {sampling}.")
     if result.is_cut_short:
         lines.append(f"Some orders were still going after max_steps={max_steps:,}.")
     if not exhaustive and (seen := _costly(world)):

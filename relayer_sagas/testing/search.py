@@ -3,11 +3,15 @@
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import inf
 
 from relayer_sagas.outcomes import Outcome
 from relayer_sagas.testing.situation import Situation
 from relayer_sagas.testing.wording import Step
 from relayer_sagas.testing.world import Move, Problem, World
+
+# Where messages pile up, each state costs a delivery for every one of them, so states alone would be no budget.
+DELIVERIES_PER_STATE = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +33,7 @@ class Result:
     rests: int = 0  # states in which nothing was left to do
     failure: Failure | None = None
     is_over_budget: bool = False
+    lost_patience: bool = False  # whether it stopped early, because no order had come to rest
     is_cut_short: bool = False  # whether some order was still going at the limit of steps
     skipped_orders: bool = False
     deepest: list[Step] = field(default_factory=list)
@@ -46,16 +51,20 @@ def dead_letter(move: Move, steps: list[Step]) -> Failure:
     return Failure(Problem(f"A message became a dead letter: {move.step.error}", move.error), steps, True)
 
 
-def search(world: World, max_states: int, max_steps: int, *, reduce: bool = True) -> Result:
-    """Starts again whenever the application or the check turns out to look at something that was being ignored."""
+def search(world: World, max_states: int, max_steps: int, *, reduce: bool = True, patience: float = inf) -> Result:
+    """Starts again whenever the application or the check turns out to look at something that was being ignored.
+
+    It gives up after `patience` deliveries, unless some order has come to rest by then.
+    """
     while True:
-        if result := _Search(world, max_states, max_steps, reduce).run():
+        if result := _Search(world, max_states, max_steps, reduce, patience).run():
             return result
 
 
 class _Search:
-    def __init__(self, world: World, max_states: int, max_steps: int, reduce: bool) -> None:
+    def __init__(self, world: World, max_states: int, max_steps: int, reduce: bool, patience: float) -> None:
         self._world, self._max_states, self._max_steps, self._reduce = world, max_states, max_steps, reduce
+        self._patience, self._deliveries = patience, 0
         self._result = Result()
         start = world.refocus()
         self._queue: deque[tuple[Situation, bytes, int] | Failure] = deque([(world.start, start, 0)])
@@ -89,7 +98,12 @@ class _Search:
         if depth >= self._max_steps:
             result.is_cut_short = True
             return
+        result.lost_patience = self._deliveries >= self._patience and not result.rests
+        if result.lost_patience or self._deliveries >= DELIVERIES_PER_STATE * self._max_states:
+            result.is_over_budget = True
+            return
         moves = self._world.moves(situation, key, reduce=self._reduce)
+        self._deliveries += len(moves)
         result.skipped_orders |= len(situation.waiting) > 1 and all(move.is_local for move in moves)
         self._edges[key] = [(move.key, move.step) for move in moves]
         for move in moves:

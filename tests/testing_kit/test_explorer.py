@@ -5,7 +5,7 @@ import pytest
 from sqlalchemy import text
 
 from relayer_sagas import Action, Relayer, Saga, SagaDocument
-from relayer_sagas.testing import HarnessError, explore, replay
+from relayer_sagas.testing import HarnessError, explore, explorer, replay
 from tests.testing_kit import trips
 from tests.testing_kit.shop import (
     CARD,
@@ -165,6 +165,33 @@ def test_a_saga_that_counts_forever_meets_a_budget_and_the_check_is_reported_unr
     for budget in ({"max_steps": 12}, {"max_steps": 12, "max_states": 5}):
         report = explore(app_of(transition), [OrderPlaced()], paid_or_undone, **budget)
         assert not (report.ok or report.exhaustive) and "never reached" in report.problem, report
+
+
+def test_messages_that_multiply_forever_do_not_get_the_whole_budget(monkeypatch):
+    def transition(self, order, message, ctx):
+        ctx.send(Ping())
+        ctx.send(Ping())
+
+    monkeypatch.setattr(explorer, "_PATIENCE", 50)
+    report = explore(app_of(transition), [OrderPlaced()], max_steps=30)
+    assert "never reached: no order came to rest within max_steps=30" in report.problem and report.states <= 60, report
+
+
+def test_a_story_that_is_only_long_is_searched_to_its_end(monkeypatch):
+    def transition(self, order, message, ctx):
+        order.step += "."
+        ctx.complete() if order.step.count(".") == 60 else ctx.send(Ping())
+
+    monkeypatch.setattr(explorer, "_PATIENCE", 10)
+    assert statuses(app_of(transition), {}) == {"completed"}
+
+
+def test_deliveries_that_find_no_new_state_count_against_the_budget():
+    replies = {ChargeCard: [Pong()] * 60}
+    app = app_of(lambda self, order, message, ctx: ctx.send(ChargeCard()) if ctx.is_new else ctx.complete())
+    assert explore(app, [OrderPlaced()], replies=replies, max_states=7).exhaustive
+    report = explore(app, [OrderPlaced()], replies=replies, max_states=5, samples=1)
+    assert not report.exhaustive and "stopped at 50 deliveries, which is what max_states=5 allows" in report, report
 
 
 def test_an_endless_branch_beside_one_that_ends_is_not_exhaustive():
