@@ -73,7 +73,9 @@ def explore(
             failure, is_shortest = Failure(Problem(text), result.deepest), False
         if failure:
             return _failed(world, scenario, result, failure, is_shortest)
-        return _passed(world, result, max_states, max_steps, f"{sampled:,} random orders were tried too (seed={seed!r})")
+        return _passed(
+            world, result, max_states, max_steps, f"{sampled:,} random orders were tried too (seed={seed!r})"
+        )
 
 
 def replay(

@@ -1,0 +1,14 @@
+import re
+import sys
+from types import ModuleType
+
+from tests.support.processes import ROOT
+
+
+def test_the_manual_shows_the_report_that_its_code_prints(monkeypatch):
+    code, _, rest = (ROOT / "docs" / "testing.md").read_text().partition("```text\n")
+    page = ModuleType("testing_page")
+    monkeypatch.setitem(sys.modules, page.__name__, page)  # SQLAlchemy and dataclasses look annotations up there
+    exec("\n".join(re.findall(r"```python\n(.*?)```", code, re.DOTALL)), vars(page))
+    page.app.close()
+    assert str(page.report) == rest.partition("\n```")[0]
