@@ -154,7 +154,11 @@ def create_tables(database: Database, connection: Connection, metadatas: Iterabl
 @cache
 def _sqlite_definitions(tables: Tables) -> list[str]:
     found: list[str] = []
-    recorder = create_mock_engine("sqlite://", lambda ddl, *_: found.append(str(ddl.compile(dialect=recorder.dialect))))
+
+    def record(ddl: Any, *parameters: Any) -> None:
+        found.append(str(ddl.compile(dialect=recorder.dialect)))
+
+    recorder: Any = create_mock_engine("sqlite://", record)
     tables.metadata.create_all(recorder, checkfirst=False)
     return found
 

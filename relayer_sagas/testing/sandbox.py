@@ -178,7 +178,8 @@ class Sandbox:
 
     def _database_like(self, real: Database, engine: Engine) -> Database:
         database = Database(engine, schema=self.app._schema, is_async=real.is_async, clock=lambda: self.now)
-        database.session_class = _unrouted(real.session_class)
+        session_class: type = real.session_class  # mypy doubts that a type[Session] is hashable
+        database.session_class = _unrouted(session_class)
         database.session_options = {name: value for name, value in real.session_options.items() if name != "binds"}
         database.is_checked = True
         return database

@@ -55,7 +55,8 @@ def seed(
 
         for message in history:
             described = (subject, Role.MESSAGE, Outcome.APPLIED, SagaStatus.ACTIVE, None, (), now)
-            effects.append(Entry(*address(message), *described))
+            envelope, consumer = address(message)
+            effects.append(Entry(envelope, consumer, *described))
         for name, timeout in timeouts.items():
             if not (isinstance(timeout, tuple) and len(timeout) == 2):
                 raise HarnessError(f"The timeout {name!r} must be a pair: (message, timedelta).")
