@@ -1,5 +1,6 @@
 """Finding, grouping and moving dead letters in bulk."""
 
+import re
 from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
@@ -16,6 +17,7 @@ from relayer_sagas.storage.types import UtcDateTime
 Conditions = Sequence[ColumnElement[bool]]
 
 _LISTED = ("seq", "consumer", "type", "message_id", "key", "tenant", "subject", "attempts", "failed_at", "error_type")
+_LONGEST_GLOB = 10_000  # characters; SQLite refuses a pattern of over 50,000 bytes
 
 
 def matching(
@@ -34,8 +36,7 @@ def matching(
     if key is not None:
         where.append(or_(table.c.key == key, table.c.correlation_id == key))
     if containing is not None:
-        position = func.strpos if database.is_postgres else func.instr
-        where.append(position(table.c.error, containing) > 0)
+        where.append(_error_contains(database, containing))
     if failed_before is not None:
         where.append(table.c.failed_at <= failed_before)
     return where
@@ -89,3 +90,13 @@ def remove(database: Database, connection: Connection, seqs: Collection[int]) ->
     returned = [literal(b"") if name == "body" else table.c[name] for name in (*ADDRESSED_COLUMNS, "seq")]
     removal = delete(table).where(table.c.seq.in_(seqs)).returning(*returned)
     return [Row.read(record) for record in connection.execute(removal)]
+
+
+def _error_contains(database: Database, text: str) -> ColumnElement[bool]:
+    error = database.tables.dead_letters.c.error
+    if database.is_postgres:
+        return func.strpos(error, text) > 0
+    if len(text) > _LONGEST_GLOB:
+        return func.instr(error, text) > 0
+    # Over twice as fast as instr(), and unlike LIKE it minds case.
+    return error.bool_op("GLOB")("*" + re.sub(r"[*?\[]", r"[\g<0>]", text) + "*")

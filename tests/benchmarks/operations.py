@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from click.testing import CliRunner
 from sqlalchemy import bindparam, text
@@ -15,7 +16,7 @@ from relayer_sagas.cli import main as cli
 from relayer_sagas.storage.types import UtcDateTime
 from tests.operations.shop import Shop
 
-SPEC = "tests.benchmarks.operations:make_app"
+COMMAND = (sys.executable, "-m", "relayer_sagas.cli", "--app", "tests.benchmarks.operations:make_app")
 STEPS = ("fill", "answers", "memory")
 FRAME = '  File "/srv/shop/payments.py", line 52, in charge_card\n    provider.charge(command.order_id)\n'
 
@@ -78,6 +79,9 @@ def answers(app, sagas, rounds):
         result = CliRunner().invoke(cli, ["--app", "__main__:served", *line.split()])
         assert result.exit_code == 0, result.output
 
+    def process(line):
+        subprocess.run([*COMMAND, line], check=True, capture_output=True)
+
     def page(path):
         response = client.get(path)
         assert response.status_code == 200, response.text
@@ -87,22 +91,20 @@ def answers(app, sagas, rounds):
     client = TestClient(Console(app, authorize=lambda request: True))
     commands = ["status", "health", f"sagas show orders {key}", "dead-letters groups"]
     pages = ["/", f"/search?key={key}", "/search?key=0", "/sagas?name=orders", "/sagas?name=orders&status=rejected"]
-    pages += [
-        f"/saga?name=orders&key={key}",
-        "/diagram?name=orders",
-        "/dead-letters",
-        "/dead-letters?containing=nowhere",
-    ]
+    pages += [f"/saga?name=orders&key={key}", f"/reject?name=orders&key={key}", "/diagram?name=orders"]
+    pages += ["/dead-letters", f"/dead-letters?containing=order+{key}", "/dead-letters?containing=payments.py"]
     pages += ["/dead-letters?consumer=payments&error_type=Error10", f"/dead-letter?id={key + 1}", "/replay?all=1"]
-    times = {target: [] for target in (*commands, *pages)}
+    targets = {line: partial(command, line) for line in commands} | {path: partial(page, path) for path in pages}
+    targets |= {f"{line}, as a new process": partial(process, line) for line in ("status", "--help")}
+    times = {name: [] for name in targets}
     for _ in range(rounds):
-        for target, taken in times.items():
+        for name, target in targets.items():
             started = time.perf_counter()
-            (page if target in pages else command)(target)
-            taken.append((time.perf_counter() - started) * 1000)
-    print(f"{'':55}{'median ms':>10}{'best ms':>10}   load average {os.getloadavg()[0]:.1f}")
-    for target, taken in times.items():
-        print(f"{target:55}{statistics.median(taken):10.0f}{min(taken):10.0f}")
+            target()
+            times[name].append((time.perf_counter() - started) * 1000)
+    print(f"{'':55}{'median ms':>10}{'worst ms':>10}   load average {os.getloadavg()[0]:.1f}")
+    for name, taken in times.items():
+        print(f"{name:55}{statistics.median(taken):10.0f}{max(taken):10.0f}")
 
 
 def memory():
@@ -110,7 +112,7 @@ def memory():
     floor = None
     for line in ("status", "check", "purge --dead-letters 30d", "purge --ended-sagas 30d"):
         started = time.perf_counter()
-        arguments = [sys.executable, "-m", "relayer_sagas.cli", "--app", SPEC, *line.split(), "--json"]
+        arguments = [*COMMAND, *line.split(), "--json"]
         with subprocess.Popen(
             arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
         ) as child:

@@ -20,7 +20,7 @@ def _small_batches(monkeypatch):
 def test_dead_letters_are_grouped_by_cause_filtered_and_paged(shop, ops):
     shop.broken.add("provider")
     shop.send(Event(9, "fail"), tenant="acme")
-    shop.run(Note("a", fail="100% 'odd'"), *(Charge(n) for n in range(3)))
+    shop.run(Note("a", fail="100% 'odd' [a-z]*? é"), *(Charge(n) for n in range(3)))
 
     largest = ops.dead_letter_groups()[0]
     assert (largest.consumer, largest.count, largest.error) == ("payments", 3, "ConnectionError: provider is down")
@@ -36,6 +36,12 @@ def test_dead_letters_are_grouped_by_cause_filtered_and_paged(shop, ops):
         ({"key": "9"}, 1),
         ({"containing": "% 'odd"}, 1),
         ({"containing": "1%d"}, 0),
+        ({"containing": "[a-z]*? é"}, 1),
+        ({"containing": "1*odd"}, 0),
+        ({"containing": "'o?d'"}, 0),
+        ({"containing": "'[o]dd'"}, 0),
+        ({"containing": "'ODD'"}, 0),
+        ({"containing": "[" * 20_000}, 0),
         ({"ids": ()}, 0),
         ({"consumer": ""}, 0),
     ]:
