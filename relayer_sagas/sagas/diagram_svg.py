@@ -56,7 +56,7 @@ def svg(graph: "SagaGraph", *, has_caption: bool = True, is_one_saga: bool = Fal
     edges = {move: Edge(nodes[move.source], _box_for(labels[move], 8, 4), nodes[move.target]) for move in labels}
     width, height = lay_out(list(nodes.values()), list(edges.values()))
 
-    parts = [_edge(move, edge, labels[move]) for move, edge in edges.items()]
+    parts = [_edge(move, edge, labels[move], _drift(move, is_one_saga)) for move, edge in edges.items()]
     parts += [_step(step, nodes[step.name], cards[step.name]) for step in steps]
     notes = [graph.basis] if has_caption else []
     if len(moves) < len(graph.moves):
@@ -75,9 +75,15 @@ def svg(graph: "SagaGraph", *, has_caption: bool = True, is_one_saga: bool = Fal
     )
 
 
+def _drift(move: "Move", is_one_saga: bool) -> Drift | None:
+    """On one saga's way, whatever it has not done looks alike, even a move that never counts as a difference."""
+    return Drift.UNSEEN if is_one_saga and not move.count else move.drift
+
+
 def _label(move: "Move", is_brief: bool, prefix: str = "") -> list[_Line]:
-    colour = DRIFT_COLOURS[move.drift] if move.drift else _INK
-    lines = [_Line(prefix + move.title, f"message {move.drift or ''}", 12, colour, "" if is_brief else move.tally)]
+    drift = _drift(move, is_brief)
+    colour = DRIFT_COLOURS[drift] if drift else _INK
+    lines = [_Line(prefix + move.title, f"message {drift or ''}", 12, colour, "" if is_brief else move.tally)]
     for text, drift in [] if is_brief else move.send_lines:
         lines.append(_Line(text, f"send {drift or ''}", colour=DRIFT_COLOURS[drift] if drift else _FAINT))
     return lines
@@ -105,7 +111,7 @@ def _step(step: "Step", box: Box, lines: list[_Line]) -> str:
     return f'<g class="step {step.kind}{" occupied" if step.count else ""}">{frame}{_text(box, lines)}</g>'
 
 
-def _edge(move: "Move", edge: Edge, label: list[_Line]) -> str:
+def _edge(move: "Move", edge: Edge, label: list[_Line], drift: Drift | None) -> str:
     upper, *between, lower = edge.chain
     start = (_port(upper, between[0], upper.below), upper.y + upper.height / 2)
     end = (_port(lower, between[-1], lower.above), lower.y - lower.height / 2)
@@ -118,10 +124,10 @@ def _edge(move: "Move", edge: Edge, label: list[_Line]) -> str:
     for (x, _, y), (next_x, top, bottom) in pairwise(runs):
         middle = (y + top) / 2
         path += f"C{x:.1f} {middle:.1f} {next_x:.1f} {middle:.1f} {next_x:.1f} {top:.1f}V{bottom:.1f}"
-    colour = DRIFT_COLOURS[move.drift] if move.drift else _LINE
-    dashes = ' stroke-dasharray="4 4"' if move.drift is Drift.UNSEEN else ""
+    colour = DRIFT_COLOURS[drift] if drift else _LINE
+    dashes = ' stroke-dasharray="4 4"' if drift is Drift.UNSEEN else ""
     return (
-        f'<g class="move {move.drift or ("taken" if move.count else "")}">'
+        f'<g class="move {drift or ("taken" if move.count else "")}">'
         f'<path class="line" d="{path}" fill="none" stroke="{colour}" stroke-width="1.5"{dashes}/>'
         f'<path class="head" d="M{tip_x:.1f} {tip_y:.1f}l-4.5 {back}h9z" fill="{colour}"/>'
         f"{_rectangle(edge.label, '')}{_text(edge.label, label)}</g>"

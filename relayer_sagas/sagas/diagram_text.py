@@ -13,7 +13,10 @@ STEP_COLOURS = {"completed": "#1a8a4f", "compensating": "#b9770e", "rejected": "
 DRIFT_COLOURS = {Drift.UNDECLARED: "#d1434f", Drift.UNSEEN: "#8a909c"}
 
 # Mermaid reads a label as HTML and as Markdown, so all but words, and punctuation that follows a word, is spelt out.
-_MERMAID_SPECIAL = re.compile(r"[^\w .,()\N{MULTIPLICATION SIGN}-]|^[\W\d]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.")
+# A leading number is left alone unless it would begin a list.
+_MERMAID_SPECIAL = re.compile(
+    r"[^\w .,()\N{MULTIPLICATION SIGN}-]|^\W|^\d(?=\d*[.)])|(?<![^\W_])_|_(?![^\W_])|(?<=www)\."
+)
 
 
 def mermaid(graph: "SagaGraph") -> str:

@@ -35,6 +35,13 @@ def test_a_stuck_saga_is_found_explained_and_repaired(each_desk, is_async):
     assert desk.dead() == ["a", "b"]
 
 
+def test_a_saga_that_has_ended_shows_its_dead_letter_but_is_not_called_stuck(desk, visitor):
+    desk.send(Notified(ticket="a"))
+    text = text_of(visitor.open("/saga", name="ticket", key="a"))
+    assert "It has ended as completed. The tickets.notify that it sent to mail is dead letter" in text
+    assert "Stuck" not in text
+
+
 def test_dead_letters_are_grouped_by_error_and_can_be_filtered(visitor):
     page = visitor.open("/dead-letters")
     assert re.search("2 ConnectionError tickets.notify for mail.*1 TimeoutError tickets.notify", text_of(page))

@@ -61,6 +61,11 @@ def test_names_stay_text_in_mermaid(text):
     assert "%%{" not in source
 
 
+@pytest.mark.parametrize(("text", "label"), [("12 days", "12 days"), ("12. pay", "#49;2. pay"), ("1) a", "#49;) a")])
+def test_a_leading_number_is_spelt_out_in_mermaid_only_where_it_would_begin_a_list(text, label):
+    assert f's1("{label}")' in awkward_graph(text).mermaid()
+
+
 @pytest.mark.parametrize("text", AWKWARD)
 def test_graphviz_draws_names_as_they_are(text):
     if not shutil.which("dot"):
