@@ -1,15 +1,20 @@
+import json
 import os
 import pty
 import subprocess
 import sys
+from contextlib import closing
+from itertools import count
 
 import click
+from click.testing import CliRunner
 
 from examples.checkout.__main__ import main as example
 from examples.checkout.audit import audit
 from examples.checkout.shop import create_app
 from relayer_sagas import Envelope, Relayer
-from relayer_sagas.cli import output
+from relayer_sagas.cli import main, output
+from tests.console.desk import Desk, Opened, async_twin
 from tests.operations.shop import Added, Charge, Event, Note
 from tests.support.processes import ROOT, wait_until
 
@@ -42,6 +47,42 @@ def test_a_stuck_order_is_found_explained_and_finished_with_commands_alone(cli, 
     assert "It has ended as completed. It waits for nothing." in cli("sagas", "show", "checkouts", stuck["key"])
     assert cli.json("dead-letters", "list") == []
     assert "can use all" in cli("check")
+
+
+def test_each_command_works_on_an_async_application(cli, url):
+    desk = Desk(url)
+    with closing(desk.app):
+        desk.app.create_tables()
+        desk.send(*(Opened(ticket=ticket) for ticket in "abc"))
+    cli.module.app = lambda: async_twin(url)
+
+    assert "3 dead letters." in cli("status")
+    assert [each["key"] for each in cli.json("sagas", "list", "ticket")] == list("abc")
+    assert "is dead letter" in cli("sagas", "show", "ticket", "a")
+    assert "notifying<br>3 sagas here" in cli("diagram")
+    assert cli.json("check")["checked"]["dead letters"] == 3
+    assert cli("health") == "Healthy.\n"
+    first, *_ = cli.json("dead-letters", "list")
+    assert "no mail" in cli("dead-letters", "show", first["id"])
+    assert cli.json("dead-letters", "discard", first["id"])["count"] == 1
+    assert cli.json("dead-letters", "replay", "--all")["count"] == 2
+    cli("sagas", "reject", "ticket", "a")
+    cli("worker", "--until-idle")
+    assert cli.json("purge", "--ended-sagas", "0")["sagas"] == 1
+
+
+def test_long_work_shows_its_progress_apart_from_its_result(shop, monkeypatch):
+    monkeypatch.setattr(output, "monotonic", count(step=60).__next__)
+    shop.run(Event(1, "fail"), Event(2, "fail"), Event(3, "complete"))
+
+    for arguments, line in [
+        ("check", "2 dead letters"),
+        ("dead-letters replay --all", "2 replayed"),
+        ("purge --ended-sagas 0", "1 sagas"),
+    ]:
+        result = CliRunner().invoke(main, ["--app", "served:app", *arguments.split(), "--json"])
+        assert line in result.stderr.splitlines()
+        assert json.loads(result.stdout)
 
 
 def test_json_lists_everything_and_a_table_pages(cli, shop, monkeypatch):
