@@ -49,7 +49,7 @@ def dead_letters() -> None:
 @after_option
 @json_option
 @pass_operations
-def list_(operations: Operations, limit: int | None, after: str | None, as_json: bool, **filters: Any) -> None:
+def list_(operations: Operations, /, limit: int | None, after: str | None, as_json: bool, **filters: Any) -> None:
     """List them, oldest first."""
 
     def fetch(after: str | None, limit: int) -> Page[DeadLetterSummary]:
@@ -62,7 +62,7 @@ def list_(operations: Operations, limit: int | None, after: str | None, as_json:
 @_filters
 @json_option
 @pass_operations
-def groups(operations: Operations, as_json: bool, **filters: Any) -> None:
+def groups(operations: Operations, /, as_json: bool, **filters: Any) -> None:
     """Count them by consumer, message type and error."""
     found = operations.dead_letter_groups(DeadLetterFilter(**filters), limit=LARGEST_PAGE)
     if as_json:

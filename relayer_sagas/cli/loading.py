@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 from functools import reduce, wraps
 from importlib import import_module
+from types import FunctionType
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import click
@@ -62,7 +63,7 @@ def load_app(spec: str) -> BaseRelayer:
         found: Any = reduce(getattr, attribute.split("."), module)
     except AttributeError:
         raise ConfigurationError(f"The module {name!r} has no attribute {attribute!r}. {fix}") from None
-    if isinstance(found, type(load_app)):
+    if isinstance(found, FunctionType):
         found = _run_user_code(found, spec)
     if not isinstance(found, BaseRelayer):
         raise ConfigurationError(f"{spec} is of type {type(found).__name__}, not a Relayer or an AsyncRelayer. {fix}")

@@ -21,7 +21,7 @@ _PART = re.compile(rf"{_NUMBER} ?({'|'.join(_SECONDS)}) ?")
 _LONGEST = timedelta(days=365_000)
 
 
-class Duration(click.ParamType):
+class Duration(click.ParamType):  # type: ignore[type-arg]  # not generic in click 8.2
     """Such as 90s, 1h30m or 7d. Unless it `needs_unit`, a plain number is seconds."""
 
     name = "duration"

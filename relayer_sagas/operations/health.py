@@ -20,11 +20,11 @@ def status(app: BaseRelayer) -> tuple[QueueStatus, ...]:
     database = app._database
     with app._transaction(write=False) as connection:
         now = database.now(connection)
-        queued = {record.consumer: record for record in queues.count_by_consumer(database, connection, now)}
+        queued = {record.consumer: tuple(record) for record in queues.count_by_consumer(database, connection, now)}
         dead = queues.count_dead(database, connection)
     found = []
     for name in [*app._processors, *sorted({*queued, *dead} - set(app._processors))]:
-        _, due, scheduled, retrying, held, behind, oldest = queued.get(name) or (name, 0, 0, 0, 0, 0, None)
+        _, due, scheduled, retrying, held, behind, oldest = queued.get(name, (name, 0, 0, 0, 0, 0, None))
         counts = (due, scheduled, retrying, held, behind, dead.get(name, 0))
         found.append(QueueStatus(name, *counts, now - oldest if oldest else None, name in app._processors))
     return tuple(found)

@@ -61,7 +61,7 @@ def test_each_command_works_on_an_async_application(cli, url):
     assert "is dead letter" in cli("sagas", "show", "ticket", "a")
     assert "notifying<br>3 sagas here" in cli("diagram")
     assert cli.json("check")["checked"]["dead letters"] == 3
-    assert cli("health") == "Healthy.\n"
+    assert cli.json("health")["ok"]
     first, *_ = cli.json("dead-letters", "list")
     assert "no mail" in cli("dead-letters", "show", first["id"])
     assert cli.json("dead-letters", "discard", first["id"])["count"] == 1
