@@ -31,7 +31,6 @@ from relayer_sagas.pipeline import Pipeline
 from relayer_sagas.sagas.compensation import SagaRejected
 from relayer_sagas.sagas.diagram import Diagram
 from relayer_sagas.sagas.diagram_graph import SagaGraph
-from relayer_sagas.sagas.documents import SagaDocument
 from relayer_sagas.sagas.hook import SagaHook, SagaScope, current_saga
 from relayer_sagas.sagas.records import HistoryEntry
 from relayer_sagas.sagas.saga import Saga
@@ -45,6 +44,7 @@ if TYPE_CHECKING:
     from relayer_sagas.asyncio.saga import AsyncContext as AsyncContext
     from relayer_sagas.asyncio.saga import AsyncSaga as AsyncSaga
     from relayer_sagas.asyncio.worker import AsyncWorker as AsyncWorker
+    from relayer_sagas.sagas.documents import SagaDocument
 
 # These need the 'asyncio' extra, so they are imported on first use, and are left out of `import *`.
 _ASYNC_MODULES = {
@@ -97,6 +97,8 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "SagaDocument":  # a first pydantic model takes a tenth of the time of the whole import
+            return import_module("relayer_sagas.sagas.documents").SagaDocument
         if name not in _ASYNC_MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         try:

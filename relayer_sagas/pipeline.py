@@ -8,6 +8,7 @@ from datetime import timedelta
 
 from relayer_sagas import batches, telemetry
 from relayer_sagas.consumer import Consumer
+from relayer_sagas.contention import Contention
 from relayer_sagas.delivery import Delivery
 from relayer_sagas.dispatch import abandon, dispatch
 from relayer_sagas.envelope import Envelope
@@ -45,6 +46,7 @@ class Runner:
         self.consumer = consumer
         self.name = consumer.name
         self.batch_size = consumer.batch_size
+        self._contention = Contention()
 
     def _attempt(self, link: Link, rows: Sequence[Row], lock: bool) -> list[Outcome | None]:
         """One transaction, for one row or a batch. None stands for a row whose claim has passed on."""
@@ -194,9 +196,10 @@ class Runner:
 
     def _run_alone(self, link: Link, row: Row) -> Outcome | None:
         conflicts, reconnects, is_in_doubt, lost_creation = 0, iter(_RECONNECT_DELAYS), False, False
+        locks_first = self.consumer.is_pessimistic or self._contention.is_hot(row.subject)
         while True:
             try:
-                [outcome] = self._attempt(link, [row], lock=conflicts > 0 or self.consumer.is_pessimistic)
+                [outcome] = self._attempt(link, [row], lock=conflicts > 0 or locks_first)
             except _Failed as failed:
                 cause = failed.cause
                 is_in_doubt |= failed.transaction.is_in_doubt
@@ -209,6 +212,7 @@ class Runner:
                     cause, lost_creation = (cause.__cause__ or cause) if lost_creation else cause, True
                 if is_conflict(cause) and conflicts < CONFLICT_BUDGET:
                     conflicts += 1
+                    self._contention.note_conflict(row.subject)
                     telemetry.count_conflict(self.name)
                     continue
             else:

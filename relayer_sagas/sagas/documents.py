@@ -1,6 +1,5 @@
 """A saga's state as a pydantic model, for sagas that want no table of their own."""
 
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, ClassVar
 
@@ -8,22 +7,7 @@ from pydantic import BaseModel, PrivateAttr
 
 from relayer_sagas.errors import ConfigurationError
 from relayer_sagas.messages import check_version
-from relayer_sagas.sagas.state import SagaStatus
-
-
-@dataclass(eq=False)
-class Standing:
-    """What the row knew when the document was loaded."""
-
-    version: int = 0
-    status: SagaStatus = SagaStatus.ACTIVE
-    updated_at: datetime | None = None
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Standing)  # documents compare by their fields alone
-
-    def __hash__(self) -> int:
-        return 0
+from relayer_sagas.sagas.state import SagaStatus, Standing
 
 
 class SagaDocument(BaseModel):

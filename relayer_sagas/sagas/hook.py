@@ -14,9 +14,8 @@ from relayer_sagas.hooks import EnvelopeHook
 from relayer_sagas.messages import message_types
 from relayer_sagas.outcomes import Outcome
 from relayer_sagas.router import Outgoing
-from relayer_sagas.sagas.documents import SagaDocument
 from relayer_sagas.sagas.keeper import Keeper
-from relayer_sagas.sagas.kinds import DocumentKind
+from relayer_sagas.sagas.kinds import DocumentKind, is_document
 from relayer_sagas.sagas.records import Role
 from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sagas.tracking import Creating, Loaded
@@ -25,8 +24,9 @@ from relayer_sagas.transaction import Transaction
 
 if TYPE_CHECKING:
     from relayer_sagas.sagas.catalog import Catalog
+    from relayer_sagas.sagas.documents import SagaDocument
 
-Document = TypeVar("Document", bound=SagaDocument)
+Document = TypeVar("Document", bound="SagaDocument")
 
 _COMPLETION_ATTEMPTS = 3
 
@@ -76,7 +76,7 @@ class SagaScope(Generic[Document]):
 class _Intent:
     """A new state, or None for completion. It is an effect, so that a savepoint can take it back."""
 
-    def __init__(self, scope: SagaScope[Any], state: SagaDocument | None) -> None:
+    def __init__(self, scope: SagaScope[Any], state: "SagaDocument | None") -> None:
         self.scope = scope
         self.state = state
 
@@ -115,8 +115,8 @@ def current_saga(document: type[Any] | None = None, /) -> SagaScope[Any] | None:
 class SagaHook(EnvelopeHook):
     """Gives a consumer's plain handlers a document for each key of these messages, through `current_saga()`."""
 
-    def __init__(self, document: type[SagaDocument], messages: object) -> None:
-        if not (isinstance(document, type) and issubclass(document, SagaDocument)):
+    def __init__(self, document: "type[SagaDocument]", messages: object) -> None:
+        if not is_document(document):
             raise ConfigurationError(f"SagaHook takes a SagaDocument subclass, not {document!r}.")
         if required := [name for name, field in document.model_fields.items() if field.is_required()]:
             raise ConfigurationError(

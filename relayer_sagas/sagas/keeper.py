@@ -33,10 +33,7 @@ class Keeper:
 
     def rider(self, transaction: Transaction, subject: str) -> Rider | None:
         session, mapper = transaction.session, self.kind.mapper(transaction.database)
-        is_plain = not (
-            mapper.relationships or mapper.inherits or mapper.polymorphic_map or session.dispatch.do_orm_execute
-        )
-        if not is_plain or subject_parts(subject)[0] != self.kind.name:
+        if not states.can_restore(session, mapper) or subject_parts(subject)[0] != self.kind.name:
             return None
         return Rider(session, mapper, self.kind.identity_of(subject))
 

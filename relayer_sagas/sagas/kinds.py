@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from copy import deepcopy
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 from uuid import UUID
 
 from sqlalchemy import ARRAY, JSON, Column, PickleType, Table, TypeDecorator, Uuid, inspect
@@ -14,13 +14,15 @@ from relayer_sagas.codec import Codec
 from relayer_sagas.errors import ConfigurationError, DecodeError, DeliveryError, MessageError
 from relayer_sagas.keys import key_parts, key_text
 from relayer_sagas.messages import MessageType
-from relayer_sagas.sagas.documents import SagaDocument, Standing
-from relayer_sagas.sagas.state import SagaState, SagaStatus, TenantSagaState, XminSagaState
+from relayer_sagas.sagas.state import SagaState, SagaStatus, Standing, TenantSagaState, XminSagaState
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.documents import document_mapper
 from relayer_sagas.storage.records import subject_of, subject_parts
 from relayer_sagas.storage.states import Identity
 from relayer_sagas.upcasting import Upcasters
+
+if TYPE_CHECKING:
+    from relayer_sagas.sagas.documents import SagaDocument
 
 _UUID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 _LONGEST_NAME = 100
@@ -160,7 +162,7 @@ class MappedKind(Kind):
 
 
 class DocumentKind(Kind):
-    def __init__(self, cls: type[SagaDocument], upcasters: Upcasters) -> None:
+    def __init__(self, cls: "type[SagaDocument]", upcasters: Upcasters) -> None:
         if cls.__saga_name__ is None:
             raise ConfigurationError(
                 f"{cls.__name__} has no name. Write 'class {cls.__name__}(SagaDocument, name=...)'."
@@ -180,7 +182,7 @@ class DocumentKind(Kind):
     def subject_of(self, row: Any) -> str:
         return subject_of(self.name, row.tenant, row.key)
 
-    def state_of(self, row: Any) -> SagaDocument:
+    def state_of(self, row: Any) -> "SagaDocument":
         """`row` is anything with the documents table's columns as attributes."""
         try:
             document = self._upcasters.decode(
@@ -206,10 +208,15 @@ class DocumentKind(Kind):
         row.body, row.body_version = self.codec.encode(state), self.version
 
 
+def is_document(cls: object) -> "TypeGuard[type[SagaDocument]]":
+    """Asked without importing `SagaDocument`, which sets up pydantic's models for programs that may use none."""
+    return isinstance(cls, type) and hasattr(cls, "__saga_body_version__")
+
+
 def kind_of(cls: object, upcasters: Upcasters) -> Kind:
     if not isinstance(cls, type):
         raise ConfigurationError(f"A saga's state must be a class, not {cls!r}.")
-    return DocumentKind(cls, upcasters) if issubclass(cls, SagaDocument) else MappedKind(cls)
+    return DocumentKind(cls, upcasters) if is_document(cls) else MappedKind(cls)
 
 
 class _UuidText:

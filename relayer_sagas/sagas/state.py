@@ -1,5 +1,6 @@
 """The declarative mixins that make an ORM class a saga's state."""
 
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
@@ -61,6 +62,21 @@ class TenantSagaState(SagaState):
         tenant_id: Mapped[str]
     else:
         tenant_id = mapped_column(String(255), primary_key=True, sort_order=-1)
+
+
+@dataclass(eq=False)
+class Standing:
+    """What a document's row knew when it was loaded."""
+
+    version: int = 0
+    status: SagaStatus = SagaStatus.ACTIVE
+    updated_at: datetime | None = None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Standing)  # documents compare by their fields alone
+
+    def __hash__(self) -> int:
+        return 0
 
 
 @event.listens_for(SagaState, "instrument_class", propagate=True)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import datetime
-from functools import partial
+from functools import cached_property, partial
 from time import monotonic
 from typing import Any, NoReturn
 
@@ -40,19 +40,24 @@ class WatchedConnection(Connection):
     silent = False
     _follows_savepoints = False
 
+    @cached_property
+    def cursors(self) -> dict[object, Any]:
+        """Kept by `direct` for the statements that it runs."""
+        return {}
+
     def execute(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(super().execute, args, kwargs)
+        return self.call(super().execute, args, kwargs)
 
     def scalar(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(super().scalar, args, kwargs)
+        return self.call(super().scalar, args, kwargs)
 
     def exec_driver_sql(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(super().exec_driver_sql, args, kwargs)
+        return self.call(super().exec_driver_sql, args, kwargs)
 
     def _commit_impl(self) -> None:
         if self.guarded:
             self._refuse_to_end()
-        self._call(super()._commit_impl, (), {})
+        self.call(super()._commit_impl, (), {})
         self.commits += 1
 
     def _refuse_to_end(self) -> NoReturn:
@@ -72,7 +77,7 @@ class WatchedConnection(Connection):
             event.listen(self, "rollback_savepoint", _forget_failure)
         return super().begin_nested()
 
-    def _call(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (
             self.guarded
             and args

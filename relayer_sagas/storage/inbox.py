@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy import Connection, Executable, and_, bindparam, column, delete, select, text, tuple_
 from sqlalchemy.orm import Mapper, Session
 
-from relayer_sagas.storage import outbox, states
+from relayer_sagas.storage import direct, outbox, states
 from relayer_sagas.storage.connection import WatchedConnection
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.records import Row
@@ -61,11 +61,11 @@ def admit(
         row = rows[0]
         values.update(seq=row.seq, claim=row.claim, id=row.envelope.id, scope=row.scope)
         if rider is None:
-            record = connection.execute(_admit_one(database.tables, None), values).one()
+            record = direct.one(connection, _admit_one(database.tables, None), values)
         else:
             values.update(states.key_values(rider.identity))
-            record = rider.session.execute(_admit_one(database.tables, rider.mapper), values).one()
-            rider.found = record[4]
+            record = direct.one(connection, _admit_one(database.tables, rider.mapper), values)
+            rider.found = states.restore(rider.session, rider.mapper, record[4:])
         admissions = [Admission.ADMITTED if record[1] else Admission.DUPLICATE if record[0] else Admission.LOST]
     else:
         values["rows"] = as_json(
@@ -157,8 +157,8 @@ def _admit_one(tables: Tables, mapper: Mapper[Any] | None) -> Executable:
     query = select(*result.c).add_cte(*ctes(tables, steps))
     if mapper is None:
         return query
-    state = mapper.class_
-    return query.add_columns(state).select_from(result).outerjoin(state, and_(*states.is_identified(mapper)))
+    joined = result.outerjoin(mapper.local_table, and_(*states.is_identified(mapper)))
+    return query.add_columns(*states.plain_columns(mapper).values()).select_from(joined)
 
 
 @cache

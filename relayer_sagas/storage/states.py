@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, Executable, bindparam, literal_column, select, tuple_
+from sqlalchemy import Column, ColumnElement, Executable, bindparam, literal_column, select, tuple_
 from sqlalchemy.orm import Mapper, Session
+from sqlalchemy.orm.attributes import instance_state
 
 Identity = tuple[Any, ...]
 
@@ -20,6 +21,48 @@ def load(session: Session, mapper: Mapper[Any], identity: Identity, *, refresh: 
 
 def load_many(session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> Sequence[Any]:
     return session.scalars(select(mapper).where(_among(mapper, identities))).unique().all()
+
+
+def can_restore(session: Session, mapper: Mapper[Any]) -> bool:
+    """Whether the ORM would load this class by filling in its columns, with nothing listening."""
+    is_observed = session.dispatch.do_orm_execute or session.dispatch.loaded_as_persistent
+    return bool(plain_columns(mapper)) and not (is_observed or mapper.class_manager.dispatch.load)
+
+
+def restore(session: Session, mapper: Mapper[Any], values: Sequence[Any]) -> Any:
+    """The object for an outer join's `plain_columns`, in a session that does not hold it yet; None for no row."""
+    attributes = dict(zip(plain_columns(mapper), values, strict=True))
+    identity = tuple([attributes[name] for name in _key_attributes(mapper)])
+    if identity[0] is None:
+        return None
+    row = mapper.class_manager.new_instance()
+    row.__dict__.update(attributes)
+    instance = instance_state(row)
+    instance.key, instance.session_id = mapper.identity_key_from_primary_key(identity), session.hash_key
+    session.identity_map.add(instance)
+    return row
+
+
+def plain_columns(mapper: Mapper[Any]) -> dict[str, Column[Any]]:
+    """Each attribute's column; none unless the class is nothing but columns of one table, all loaded at once."""
+    return _plain_columns(mapper, len(mapper.attrs))  # a backref or a column may be added to a class at any time
+
+
+@lru_cache(maxsize=512)
+def _plain_columns(mapper: Mapper[Any], count: int) -> dict[str, Column[Any]]:
+    columns = {
+        each.key: each.columns[0] for each in mapper.column_attrs if len(each.columns) == 1 and not each.deferred
+    }
+    own = {name: c for name, c in columns.items() if isinstance(c, Column) and c.table is mapper.local_table}
+    is_plain = len(own) == count and not (
+        mapper.inherits or mapper.polymorphic_map or mapper.polymorphic_on is not None
+    )
+    return own if is_plain else {}
+
+
+@lru_cache(maxsize=512)
+def _key_attributes(mapper: Mapper[Any]) -> list[str]:
+    return [mapper.get_property_by_column(column).key for column in mapper.primary_key]
 
 
 def lock(session: Session, mapper: Mapper[Any], identity: Identity) -> None:

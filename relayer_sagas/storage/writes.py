@@ -7,6 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Executable, bindparam, delete, insert, update
 
+from relayer_sagas.storage import direct
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.merged_write import merged
 from relayer_sagas.storage.records import Cancelled, Changed, Entry, Row
@@ -15,6 +16,7 @@ from relayer_sagas.storage.tables import Tables
 from relayer_sagas.storage.updates import StateUpdate, require_updated
 
 _STATEMENT_BYTES = 16 * 2**20
+_DIRECT_BYTES = 2**16  # a kept cursor holds on to its last parameters
 
 Parts = dict[str, list[Any]]
 
@@ -43,7 +45,9 @@ def write(
     for piece in _pieces(parts) if parts or state else ():
         values = {"relayer_parts": as_json(piece), "relayer_now": now, **(state.parameters() if state else {})}
         statement = merged(database.tables, tuple(piece), state.shape if state else None)
-        saved, woken, claimed, _ = connection.execute(statement, values).one()
+        is_small = len(values["relayer_parts"]) < _DIRECT_BYTES
+        record = direct.one(connection, statement, values) if is_small else connection.execute(statement, values).one()
+        saved, woken, claimed, _ = record
         if state:
             require_updated(state.shape, 1, saved)
             state = None
