@@ -85,8 +85,14 @@ def make_engine(url: URL, *, is_async: bool) -> Engine:
 def close_without_waiting(engine: Engine) -> Engine:
     """asyncpg's polite close waits for the server, for ever if the line has gone silent."""
     if engine.dialect.driver == "asyncpg":
-        event.listen(engine, "close", lambda dbapi_connection, record: dbapi_connection.driver_connection.terminate())
+        event.listen(engine, "close", _terminate_if_idle)
     return engine
+
+
+def _terminate_if_idle(dbapi_connection: Any, record: Any) -> None:
+    # A busy one must first ask the server to cancel its statement, and SQLAlchemy bounds that wait.
+    if not dbapi_connection.driver_connection.is_in_transaction():
+        dbapi_connection.driver_connection.terminate()
 
 
 def begin_immediate(connection: Connection) -> None:
