@@ -19,7 +19,8 @@ EXTRAS = {
     "console": "relayer_sagas.console",
     "testing": "relayer_sagas.testing, pytest, factory",
 }
-DATABASE_TESTS = ("-n", "auto", "-m", "database and not campaign")
+PARALLEL = ("-n", "4")  # many tests wait on servers and processes, so this suits even two cores
+DATABASE_TESTS = (*PARALLEL, "-m", "database and not campaign")
 
 nox.options.sessions = ["tests", "sqlalchemy20", "lint", "docs"]
 nox.options.error_on_missing_interpreters = True
@@ -29,7 +30,7 @@ nox.options.error_on_missing_interpreters = True
 def tests(session):
     """Run every test, and the code in the manual."""
     session.install("-e", ".[dev]")
-    session.run("pytest", "-n", "auto", *session.posargs)
+    session.run("pytest", *PARALLEL, *session.posargs)
 
 
 @nox.session
@@ -78,7 +79,7 @@ def newest_postgres(session):
 def newest_python(session):
     """Run every test on the interpreter in RELAYER_TEST_PYTHON."""
     session.install("-e", ".[dev]")
-    session.run("pytest", "-n", "auto", *session.posargs)
+    session.run("pytest", *PARALLEL, *session.posargs)
 
 
 @nox.session
@@ -89,7 +90,7 @@ def lowest(session):
         line for name in EXTRAS for line in project["optional-dependencies"][name]
     ]
     session.install("-e", ".[dev]", *(re.sub(r">=([\d.]+)(,<[\d.]+)?", r"==\1", line) for line in requirements))
-    session.run("pytest", "-n", "auto", *session.posargs)
+    session.run("pytest", *PARALLEL, *session.posargs)
 
 
 @nox.session

@@ -91,8 +91,9 @@ def close_without_waiting(engine: Engine) -> Engine:
 
 def _terminate_if_idle(dbapi_connection: Any, record: Any) -> None:
     # A busy one must first ask the server to cancel its statement, and SQLAlchemy bounds that wait.
-    if not dbapi_connection.driver_connection.is_in_transaction():
-        dbapi_connection.driver_connection.terminate()
+    driver = dbapi_connection.driver_connection
+    if not (driver.is_closed() or driver.is_in_transaction()):
+        driver.terminate()
 
 
 def begin_immediate(connection: Connection) -> None:
