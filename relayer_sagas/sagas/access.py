@@ -1,5 +1,6 @@
 """`app.sagas`: reading and rejecting sagas from outside a delivery."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sqlalchemy.orm import Session
@@ -15,9 +16,11 @@ from relayer_sagas.sagas.kinds import Kind
 from relayer_sagas.sagas.records import HistoryEntry, Role, Sent
 from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sending import connection_of, sync_session_of
+from relayer_sagas.session import DeliverySession
 from relayer_sagas.storage import history, states, writes
 from relayer_sagas.storage.engines import begin_immediate
 from relayer_sagas.storage.records import Changed, Entry, storable
+from relayer_sagas.transaction import Then
 
 if TYPE_CHECKING:
     from relayer_sagas.app import BaseRelayer
@@ -88,8 +91,13 @@ class Sagas:
         now = row.saga_updated_at = database.now(connection)
         row.saga_status = SagaStatus.COMPENSATING
         session.flush()
-        first = compensator.next_row(database, connection, subject, Step(storable(str(reason))), tenant, None)
-        writes.write(database, connection, [Changed(subject, ended=True), first], now, notify=not session.twophase)
+        ended = Changed(subject, ended=True)
+        first = partial(compensator.next_row, database, connection, subject, Step(storable(str(reason))), tenant, None)
+        if isinstance(session, DeliverySession) and (transaction := session.relayer_transaction).database is database:
+            # It may have buffered this saga's latest history entry and timeouts, which must be written first.
+            transaction.add([ended, Then(lambda: transaction.effects.append(first()))])
+        else:
+            writes.write(database, connection, [ended, first()], now, notify=not session.twophase)
         return True
 
     def _locate(self, state: type, key: object, tenant: str | None) -> tuple[Kind, str, states.Identity]:

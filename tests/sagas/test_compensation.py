@@ -132,6 +132,17 @@ def test_a_rejection_from_outside_follows_the_session_that_it_is_given(app):
     assert log_of(app) == ["start", "undo start", "rejected: cancelled"]
 
 
+def test_a_rejection_through_a_deliverys_session_undoes_that_delivery_too_and_cancels_its_timeout(app):
+    def screen(step: Step, ctx):
+        session = ctx.real.session if app.is_async else ctx.session
+        app.sagas.reject(Trip, step.id, "fraud", session=session)
+
+    serve(app, UndoableTrips(), lambda consumer: consumer.handler(screen))(Start(), "set pay 60")
+    app.run_until_idle()
+    assert log_of(app) == ["start", "set pay 60", "undo set pay 60", "undo start", "rejected: fraud"]
+    assert (rows_in(app, "outbox"), rows_in(app, "timeouts")) == (0, 0)
+
+
 @pytest.mark.parametrize("reloads", [False, True])
 def test_a_transition_that_a_rejection_overtakes_is_late_and_not_applied(postgres_app, reloads):
     app, running, rejected = postgres_app, Event(), Event()
