@@ -99,7 +99,7 @@ class WatchedConnection(Connection):
 
     @property
     def is_conflicted(self) -> bool:
-        return sqlstate(self.failure) in _CONFLICT_STATES
+        return sqlstate(self.failure) in _CONFLICT_STATES or _is_outdated_plan(self.failure)
 
     def sever(self, *, silent: bool = False) -> None:
         """From another thread: end this connection's transaction, and fail whatever waits on it."""
@@ -160,6 +160,12 @@ def out_of_time(limit: float) -> TimeLimitError:
 
 def sqlstate(error: BaseException | None) -> str:
     return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
+
+
+def _is_outdated_plan(error: BaseException | None) -> bool:
+    """A migration changed a column's type under a prepared statement, which the driver now prepares afresh."""
+    routine = getattr(getattr(error, "diag", None), "source_function", None)
+    return routine == "RevalidateCachedQuery" or type(error).__name__ == "InvalidCachedStatementError"
 
 
 def is_unique_violation(error: BaseException | None) -> bool:

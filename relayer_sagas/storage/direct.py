@@ -14,6 +14,7 @@ from relayer_sagas.storage.connection import WatchedConnection
 
 _MOST_CURSORS = 64
 _HARMLESS_OPTIONS = {"isolation_level"}
+_OUTDATING_ERRORS = ("InvalidCachedStatementError", "InternalServerError")  # as in SQLAlchemy's asyncpg dialect
 
 
 def one(connection: Connection, statement: Executable, values: dict[str, Any]) -> Sequence[Any]:
@@ -45,6 +46,9 @@ class _Cursor:
         self._compiled = compiled
         self._sql: str = compiled.string
         self._cursor = connection.connection.cursor()
+        self._is_asyncpg = connection.dialect.driver == "asyncpg"
+        if self._is_asyncpg:  # it prepares a statement again only if told of a later change to the schema
+            self._cursor._invalidate_schema_cache_asof = compiled.dialect._invalidate_schema_cache_asof  # type: ignore[attr-defined]
         escaped = compiled.escaped_bind_names
         self._binds = [
             (name, escaped.get(name, name), compiled.binds[name].value, compiled._bind_processors.get(name))
@@ -70,6 +74,8 @@ class _Cursor:
             record = list(cursor.fetchall()[0])
         except BaseException as error:
             connection.cursors.clear()
+            if self._is_asyncpg and type(error).__name__ in _OUTDATING_ERRORS:
+                self._compiled.dialect._invalidate_schema_cache()
             connection._handle_dbapi_exception(error, self._sql, parameters, cursor, None)
         if self._readers is None:
             described = zip(self._compiled._result_columns, cursor.description or (), strict=True)

@@ -8,6 +8,8 @@ from sqlalchemy import Column, ColumnElement, Executable, bindparam, literal_col
 from sqlalchemy.orm import Mapper, Session
 from sqlalchemy.orm.attributes import instance_state
 
+from relayer_sagas.storage.types import is_custom
+
 Identity = tuple[Any, ...]
 
 _REFRESH = {"populate_existing": True}
@@ -57,7 +59,8 @@ def _plain_columns(mapper: Mapper[Any], count: int) -> dict[str, Column[Any]]:
     is_plain = len(own) == count and not (
         mapper.inherits or mapper.polymorphic_map or mapper.polymorphic_on is not None
     )
-    return own if is_plain else {}
+    # For a missing row an outer join gives NULLs, which the type of a NOT NULL column need not be able to read.
+    return own if is_plain and not any(is_custom(column.type) for column in own.values()) else {}
 
 
 @lru_cache(maxsize=512)

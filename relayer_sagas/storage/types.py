@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from sqlalchemy import BigInteger, DateTime, Dialect, Integer, Text, TypeDecorator
-from sqlalchemy.types import UserDefinedType
+from sqlalchemy.types import TypeEngine, UserDefinedType
 
 # SQLite numbers rows by itself only for a key of exactly this type, which is 64-bit there.
 SEQUENCE = BigInteger().with_variant(Integer(), "sqlite")
@@ -46,3 +46,9 @@ class Xid(UserDefinedType[int]):
 
     def result_processor(self, dialect: Dialect, coltype: object) -> Any:
         return lambda value: None if value is None else int(value)
+
+
+def is_custom(column_type: TypeEngine[Any]) -> bool:
+    """Whether the application's own code converts this type's values, on any database."""
+    kinds = (type(each) for each in (column_type, *column_type._variant_mapping.values()))
+    return not all(kind.__module__.startswith(("sqlalchemy.", "relayer_sagas.")) for kind in kinds)

@@ -27,7 +27,7 @@ class Reversed(TypeDecorator):
         return value[::-1]
 
     def process_result_value(self, value, dialect):
-        return value and value[::-1]
+        return value[::-1]
 
 
 class Encoded(TypeDecorator):
@@ -55,8 +55,8 @@ VALUES = {
 
 class Columns(SagaState):
     id: Mapped[int] = mapped_column("the id, 100%", primary_key=True, autoincrement=False)
-    word: Mapped[str] = mapped_column(Reversed)
-    quiet: Mapped[str] = mapped_column(Encoded)
+    word: Mapped[str]
+    quiet: Mapped[str]
     price: Mapped[Decimal]
     ratio: Mapped[float] = mapped_column(Numeric(asdecimal=False))
     extras: Mapped[dict] = mapped_column(JSON)
@@ -69,6 +69,12 @@ class Plain(Columns, Base):
     __tablename__ = "plain"
 
 
+class Converted(Columns, Base):
+    __tablename__ = "converted"
+    word: Mapped[str] = mapped_column(Reversed)  # never NULL, so its type need not read one
+    quiet: Mapped[str] = mapped_column(Encoded)
+
+
 class Rebuilt(Columns, Base):
     __tablename__ = "rebuilt"
 
@@ -77,10 +83,16 @@ class Rebuilt(Columns, Base):
         self.loaded_word = self.word
 
 
+class Defaulted(Columns, Base):
+    __tablename__ = "defaulted"
+    colour: Mapped[str | None] = mapped_column(server_default="red")
+
+
 @message("touch", key="id")
 class Touch(BaseModel):
     id: int = 1
     word: str | None = None
+    colour: str | None = None
 
 
 def serve(app, state, look):
@@ -91,28 +103,44 @@ def serve(app, state, look):
         def transition(self, row, touch, ctx):
             look(row, ctx)
             row.word = touch.word or row.word
+            row.colour = touch.colour
 
     pipeline = app.consumer("looking").saga(Looking()).retry([]).build()
     app.create_tables()
     return lambda **fields: pipeline.deliver(Envelope.of(Touch(**fields)))
 
 
-@pytest.mark.parametrize(("api", "driver"), [("sync", "psycopg"), ("async", "psycopg_async"), ("async", "asyncpg")])
-def test_a_state_comes_back_as_the_orm_would_load_it(postgres_apps, direct_postgres_url, driver):
+each_driver = pytest.mark.parametrize(
+    ("api", "driver"), [("sync", "psycopg"), ("async", "psycopg_async"), ("async", "asyncpg")]
+)
+
+
+@each_driver
+@pytest.mark.parametrize("state", [Plain, Converted])
+def test_a_state_comes_back_as_the_orm_would_load_it(postgres_apps, direct_postgres_url, driver, state):
     seen = []
 
     def look(row, ctx):
         values = {name: getattr(row, name) for name in VALUES}
-        seen.append((values, row.saga_status, inspect(row).persistent, ctx.session.get(Plain, 1) is row))
+        seen.append((values, row.saga_status, inspect(row).persistent, ctx.session.get(state, 1) is row))
 
     url = direct_postgres_url.replace("psycopg", driver)
-    touch = serve(postgres_apps(url), Plain, look)
+    touch = serve(postgres_apps(url), state, look)
     assert [touch(), touch(word="drawer"), touch()] == [Outcome.APPLIED] * 3
     assert seen[1:] == [
         (VALUES, SagaStatus.ACTIVE, True, True),
         (VALUES | {"word": "drawer"}, SagaStatus.ACTIVE, True, True),
     ]
     assert type(seen[2][1]) is SagaStatus
+
+
+@each_driver
+def test_a_migration_of_a_columns_type_costs_a_running_application_nothing(postgres_apps, direct_postgres_url, driver):
+    url = direct_postgres_url.replace("psycopg", driver)
+    touch = serve(postgres_apps(url), Plain, lambda row, ctx: None)
+    before = [touch() for _ in range(8)]  # by now the statements are prepared
+    postgres_apps(url).execute("ALTER TABLE plain ALTER word TYPE varchar(40)")
+    assert [*before, touch(), touch()] == [Outcome.APPLIED] * 10
 
 
 def test_a_reconstructor_runs(postgres_app):
@@ -122,8 +150,25 @@ def test_a_reconstructor_runs(postgres_app):
     assert seen == [None, "stressed"]
 
 
-def test_a_value_that_its_type_refuses_fails_only_that_delivery(postgres_app):
+def test_a_new_state_gets_the_servers_defaults_and_its_listeners(postgres_app):
+    touch, inserted = serve(postgres_app, Defaulted, lambda row, ctx: None), []
+    touch(id=1)
+    assert postgres_app.scalars("SELECT colour FROM defaulted") == ["red"]
+
+    event.listen(Defaulted, "after_insert", lambda mapper, connection, row: inserted.append(row.id), once=True)
+    touch(id=2, colour="blue")
+    assert inserted == [2]
+
+
+def test_a_new_state_that_breaks_another_unique_rule_fails_with_that_error(postgres_app):
     touch = serve(postgres_app, Plain, lambda row, ctx: None)
+    postgres_app.execute("CREATE UNIQUE INDEX one_token ON plain (token)")
+    assert [touch(id=1), touch(id=2)] == [Outcome.APPLIED, Outcome.DEAD_LETTERED]
+    assert "one_token" in postgres_app.dead_letters.find()[0].error
+
+
+def test_a_value_that_its_type_refuses_fails_only_that_delivery(postgres_app):
+    touch = serve(postgres_app, Converted, lambda row, ctx: None)
     outcomes = [touch(), touch(word="refuse"), touch(word="fine")]
     assert outcomes == [Outcome.APPLIED, Outcome.DEAD_LETTERED, Outcome.APPLIED]
     assert "not this one" in postgres_app.dead_letters.find()[0].error
