@@ -12,7 +12,7 @@ from relayer_sagas.contention import Contention
 from relayer_sagas.delivery import Delivery
 from relayer_sagas.dispatch import abandon, dispatch
 from relayer_sagas.envelope import Envelope
-from relayer_sagas.errors import DatabaseUnavailableError, MessageError
+from relayer_sagas.errors import DatabaseUnavailableError, DeliveryError, MessageError
 from relayer_sagas.failures import CONFLICT_BUDGET, DEATHS_ALLOWED
 from relayer_sagas.interruptions import ClaimLost, DeadLetter, Interruption
 from relayer_sagas.outcomes import Outcome
@@ -277,8 +277,9 @@ def _after_failure(rows: list[Row], failed: _Failed) -> list[list[Row] | tuple[R
     if culprit is None:
         return [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
     index = rows.index(culprit)
-    # A failed statement may have been another delivery's, flushed late; alone, the blame is certain.
-    is_certain = isinstance(cause, Interruption) or not (is_conflict(cause) or transaction.has_failed_statement)
+    # A failed statement or a dropped change may have been another delivery's; alone, the blame is certain.
+    may_be_shared = is_conflict(cause) or transaction.has_failed_statement or isinstance(cause, DeliveryError)
+    is_certain = isinstance(cause, Interruption) or not may_be_shared
     return [rows[:index], (culprit, cause) if is_certain else [culprit], rows[index + 1 :]]
 
 

@@ -82,16 +82,21 @@ class SagaDispatcher(Keeper):
         if self.is_keyed:
             return visit.found[0] if visit.load_by_key(delivery.message) is not None else None
         delivery.used_session = True
-        transaction = delivery.transaction
-        return self._ask_locking(visit) if transaction.lock and transaction.database.is_postgres else self._ask(visit)
+        loaded = self._ask_locking(visit) if delivery.transaction.database.is_postgres else self._ask(visit)
+        if loaded is not None and loaded.expected is None:
+            loaded.expected = getattr(loaded.row, self.kind.version_attribute)
+        return loaded
 
     def _ask_locking(self, visit: Visit) -> Loaded | None:
-        """The application's query takes no lock, so take it on what that finds, and ask again."""
+        """The application's query takes no lock, so where one is needed, take it on what that finds, and ask again.
+
+        A query that leaves out the version needs one: read later, the version might be newer than the other columns.
+        """
         transaction = visit.delivery.transaction
         session = transaction.session
         held = set(map(instance_state, session))  # middleware or a hook may go on to change these
         loaded = self._ask(visit)
-        if loaded is None or loaded in visit.found:
+        if loaded is None or loaded in visit.found or not (transaction.lock or loaded.expected is None):
             return loaded
         transaction.trackers.remove(loaded)
         session.flush()
@@ -118,7 +123,6 @@ class SagaDispatcher(Keeper):
             )
         if kind.is_tenanted and state.tenant_id != delivery.envelope.tenant:
             raise DeliveryError(f"load returned another tenant's {kind.cls.__name__}.")
-        getattr(state, kind.version_attribute)  # loads it, if the query left it out
         return self.watch(delivery, state, state, kind.subject_of(state))
 
     def _load_for_timeout(self, delivery: Delivery, name: str) -> Loaded:

@@ -110,7 +110,7 @@ class Keeper:
         self.kind.store(row, loaded.state)
         if row.saga_status != status:
             row.saga_status = status
-        row.saga_last_delivery = delivery.idempotency_key
+        row.saga_last_delivery = loaded.saved_by = delivery.idempotency_key
         row.saga_updated_at = delivery.transaction.now
         delivery.changed_subject = True
         delivery.transaction.effects.append(Changed(loaded.subject, ended=status != SagaStatus.ACTIVE))

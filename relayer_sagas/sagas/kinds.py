@@ -19,6 +19,7 @@ from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.documents import document_mapper
 from relayer_sagas.storage.records import subject_of, subject_parts
 from relayer_sagas.storage.states import Identity
+from relayer_sagas.storage.types import is_custom
 from relayer_sagas.upcasting import Upcasters
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class Kind(ABC):
 
     version_attribute = "saga_version"
     mutable_attributes: tuple[str, ...] = ()  # columns whose values can change in place, unseen by the ORM
+    custom_attributes: frozenset[str] = frozenset()  # those of them that are so only if they hold a container
     is_tenanted = False  # whether a tenant is required
 
     def __init__(self, cls: type, name: str) -> None:
@@ -105,7 +107,9 @@ class MappedKind(Kind):
             raise ConfigurationError(f"{cls.__name__} needs a primary key column of its own, beside tenant_id.")
         self._key_types = [_key_type(mapper.columns[name]) for name in self._key]
         columns = [pair for each in mapper.self_and_descendants for pair in each.columns.items()]
-        self.mutable_attributes = tuple({name: None for name, column in columns if _is_mutable(column.type)})
+        mutable = {name for name, column in columns if _is_mutable(column.type)}
+        self.custom_attributes = frozenset(name for name, column in columns if is_custom(column.type)) - mutable
+        self.mutable_attributes = tuple(mutable | self.custom_attributes)
 
     def mapper(self, database: Database) -> Mapper[Any]:
         return self._mapper

@@ -1,12 +1,14 @@
 """Holding a state to the version that was first loaded, through flushes, savepoints and refreshes."""
 
 from copy import deepcopy
+from dataclasses import is_dataclass
 from typing import Any
 
 from sqlalchemy import ARRAY, JSON
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm.attributes import flag_modified, instance_state
 
+from relayer_sagas.errors import DeliveryError
 from relayer_sagas.sagas.kinds import Kind
 from relayer_sagas.storage.connection import is_unique_violation
 from relayer_sagas.storage.updates import StateUpdate, take_update
@@ -15,6 +17,8 @@ from relayer_sagas.transaction import ConflictError, Transaction
 
 class Loaded:
     """A state in a transaction. The ORM checks the version it last read, which a reload replaces; this does not."""
+
+    saved_by: str | None = None  # the `saga_last_delivery` that the row has been given, until it is flushed
 
     def __init__(self, transaction: Transaction, kind: Kind, row: Any, state: Any, subject: str) -> None:
         self.transaction = transaction
@@ -29,9 +33,11 @@ class Loaded:
 
     def before_flush(self) -> None:
         row, attribute = self.row, self.kind.version_attribute
+        instance = instance_state(row)
+        if self.saved_by and (row.__dict__.get("saga_last_delivery") != self.saved_by or not instance.session_id):
+            self._refuse_loss()
         for name in self.edited_in_place():
             flag_modified(row, name)
-        instance = instance_state(row)
         if instance.modified and instance.persistent:
             if attribute not in row.__dict__:
                 with self.transaction.session.no_autoflush:
@@ -40,6 +46,7 @@ class Loaded:
         self._version_before = row.__dict__.get(attribute)
 
     def after_flush(self) -> None:
+        self.saved_by = None
         version = self.row.__dict__.get(self.kind.version_attribute)
         if version is not None and version != self._version_before:  # this flush wrote it, and holds its lock
             if self.expected is not None:
@@ -63,6 +70,7 @@ class Loaded:
 
     def restore(self, mark: Any) -> None:
         self.expected, fields = mark
+        self.saved_by = None
         if fields is not None:
             self.state.__dict__.update(fields)
         elif edited := self.edited_in_place():
@@ -70,9 +78,9 @@ class Loaded:
 
     def edited_in_place(self) -> list[str]:
         """A value that was reloaded since its snapshot counts as edited, because nothing says otherwise."""
-        values, edited = self.row.__dict__, []
+        values, edited, custom = self.row.__dict__, [], self.kind.custom_attributes
         for name in self.kind.mutable_attributes:
-            if (value := values.get(name)) is not None:
+            if (value := values.get(name)) is not None and (name not in custom or _is_container(value)):
                 seen, text, copy = self._snapshots.get(name, (None, None, None))
                 if value is not seen or repr(value) != text or (copy is not None and copy != value):
                     edited.append(name)
@@ -81,16 +89,31 @@ class Loaded:
     def _snapshot(self) -> dict[str, tuple[object, str, object]]:
         # repr tells 1 from True, as == does not; a custom type's objects may not show their contents in theirs.
         values, columns, snapshots = self.row.__dict__, instance_state(self.row).mapper.columns, {}
+        custom = self.kind.custom_attributes
         for name in self.kind.mutable_attributes:
-            if (value := values.get(name)) is not None:
+            if (value := values.get(name)) is not None and (name not in custom or _is_container(value)):
                 is_plain = isinstance(columns[name].type, JSON | ARRAY)
                 snapshots[name] = (value, repr(value), None if is_plain else deepcopy(value))
         return snapshots
+
+    def _refuse_loss(self) -> None:
+        """Else the saga's sends and history would commit without its state, and without a version check."""
+        if self.transaction.session.is_active:  # a failed flush expires everything too, and has its own error
+            self.transaction.fail(
+                DeliveryError(
+                    f"The {self.kind.cls.__name__} was refreshed, expired or expunged after its saga had changed it, "
+                    "which drops those changes. In the later handler or middleware, call session.flush() first."
+                )
+            )
 
     def _require(self, version: object) -> None:
         if version != self.expected:
             message = f"{self.kind.cls.__name__} was at version {self.expected} when loaded, and is now at {version}."
             self.transaction.fail(ConflictError(message))
+
+
+def _is_container(value: object) -> bool:
+    return isinstance(value, dict | list | set) or is_dataclass(value) or hasattr(type(value), "__pydantic_fields__")
 
 
 class Creating:

@@ -14,7 +14,7 @@ from sqlalchemy.orm.base import NO_VALUE
 from sqlalchemy.orm.exc import StaleDataError
 from sqlalchemy.types import TypeEngine
 
-from relayer_sagas.storage.types import UtcDateTime
+from relayer_sagas.storage.types import IDENTIFIER, UtcDateTime
 
 
 class Shape(NamedTuple):
@@ -119,7 +119,7 @@ def _element_type(column_type: TypeEngine[Any]) -> TypeEngine[Any] | None:
     """The type of an array that carries such values unchanged. It has no length: a cast would cut them to it."""
     kind = type(column_type)
     if kind in (sa.String, sa.Text, sa.Unicode, sa.UnicodeText, sa.VARCHAR, sa.TEXT):
-        return sa.Text() if column_type._variant_mapping.keys() <= {"sqlite"} or kind is sa.Text else None
+        return sa.Text() if column_type._variant_mapping.keys() <= {"sqlite"} or column_type is IDENTIFIER else None
     is_exact = kind in (sa.Integer, sa.BigInteger, sa.SmallInteger, sa.Boolean, sa.Date, sa.DateTime, sa.Uuid, sa.UUID)
     is_exact = is_exact or kind in (sa.Numeric, sa.Float, sa.Double, sa.LargeBinary, UtcDateTime)
     if isinstance(column_type, sa.Enum) and not column_type.native_enum:
