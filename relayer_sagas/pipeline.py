@@ -86,6 +86,7 @@ class Runner:
                 raise
             raise _Failed(transaction.cause, transaction, current.row if current else None) from None
         consumer.app._committed(transaction.written, transaction.due, link)
+        _untie(transaction, deliveries)
         applied = (delivery.outcome for delivery in deliveries)
         return [
             next(applied) if how is Admission.ADMITTED else Outcome.DUPLICATE if how is Admission.DUPLICATE else None
@@ -256,6 +257,14 @@ class Runner:
                     raise
                 message = "Settling %s %s failed. The database has it, so a redelivery will be a duplicate."
                 logger.exception(message, row.envelope.type, row.envelope.id)
+
+
+def _untie(transaction: Transaction, deliveries: Sequence[Delivery]) -> None:
+    """Break the reference cycles, which would leave a fifth of a batch's time to the garbage collector."""
+    transaction.trackers.clear()
+    transaction.written = []
+    for delivery in deliveries:
+        del delivery.context
 
 
 def _renew_claims(transaction: Transaction, rows: Sequence[Row]) -> None:

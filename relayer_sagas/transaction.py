@@ -225,8 +225,7 @@ class Transaction:
             for tracker in self.trackers:
                 tracker.after_flush()
         except IntegrityError as error:
-            if any(tracker.lost_race(error) for tracker in self.trackers):
-                self.doom = self.doom or _caused(LostCreationError("Another created this saga first."), error)
+            self._note_lost_race(error)
             raise
         except StaleDataError as error:
             if not self.session.in_nested_transaction():
@@ -246,9 +245,14 @@ class Transaction:
             savepoint.commit()
         taken = self._take_updates()
         self.session.flush()
-        if len(taken) > 1:
-            updates.update_all(self.require_connection(), taken)
-        self._write_effects(taken[0] if len(taken) == 1 else None)
+        try:
+            if len(taken) > 1:
+                updates.update_all(self.require_connection(), taken)
+            self._write_effects(taken[0] if len(taken) == 1 else None)
+        except IntegrityError as error:
+            if any(each.shape.is_insert for each in taken):
+                self._note_lost_race(error)
+            raise
 
     def pass_on(self) -> None:
         """In a batch, after a delivery that used the session: let the next see its work as if it had committed."""
@@ -279,6 +283,10 @@ class Transaction:
         self.is_in_doubt = False
         if self._kept and self.link.successor:
             self.link.successor.adopt(self._kept)
+
+    def _note_lost_race(self, error: IntegrityError) -> None:
+        if any(tracker.lost_race(error) for tracker in self.trackers):
+            self.doom = self.doom or _caused(LostCreationError("Another created this saga first."), error)
 
     def _check_effects(self) -> None:
         self.check()

@@ -46,7 +46,8 @@ class Keeper:
         mapper, identities = kind.mapper(transaction.database), [kind.identity_of(subject) for subject in subjects]
         if transaction.lock and transaction.database.is_postgres:
             states.lock_many(session, mapper, identities)
-        found = {instance_state(row).identity: row for row in states.load_many(session, mapper, identities)}
+        loaded = states.load_many(session, mapper, identities, transaction.database.is_postgres)
+        found = {instance_state(row).identity: row for row in loaded}
         rows = [found.pop(identity, None) for identity in identities]
         if not found:  # else the database matches keys more loosely than Python does, and each must ask it
             transaction.memo.update(zip(subjects, rows, strict=True))

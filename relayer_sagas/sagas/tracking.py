@@ -1,5 +1,6 @@
 """Holding a state to the version that was first loaded, through flushes, savepoints and refreshes."""
 
+import re
 from copy import deepcopy
 from dataclasses import is_dataclass
 from typing import Any
@@ -130,8 +131,8 @@ class Creating:
         database = self._transaction.database
         table: Any = self._kind.mapper(database).base_mapper.local_table
         name = database.engine.dialect.identifier_preparer.quote(table.name)
-        head = (error.statement or "").partition(" (")[0]
-        return is_unique_violation(error.orig) and "INSERT INTO " in head and head.endswith((f" {name}", f".{name}"))
+        inserts = re.search(rf'INSERT INTO (\w+\.|"[^"]*"\.)?{re.escape(name)} \(', error.statement or "")
+        return is_unique_violation(error.orig) and inserts is not None
 
     def before_flush(self) -> None:
         pass

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import Column, ColumnElement, Executable, bindparam, literal_column, select, tuple_
+from sqlalchemy import ARRAY, Column, ColumnElement, Executable, any_, bindparam, literal_column, select, tuple_
 from sqlalchemy.orm import Mapper, Session
 from sqlalchemy.orm.attributes import instance_state
 
 from relayer_sagas.storage.types import is_custom
+from relayer_sagas.storage.updates import element_type
 
 Identity = tuple[Any, ...]
 
@@ -21,7 +22,11 @@ def load(session: Session, mapper: Mapper[Any], identity: Identity, *, refresh: 
     return result.unique().scalar_one_or_none()
 
 
-def load_many(session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> Sequence[Any]:
+def load_many(
+    session: Session, mapper: Mapper[Any], identities: Sequence[Identity], is_postgres: bool
+) -> Sequence[Any]:
+    if is_postgres and (statement := _load_by_array(mapper)) is not None:
+        return session.scalars(statement, {"keys": [key for (key,) in identities]}).unique().all()
     return session.scalars(select(mapper).where(_among(mapper, identities))).unique().all()
 
 
@@ -96,6 +101,15 @@ def _among(mapper: Mapper[Any], identities: Sequence[Identity]) -> ColumnElement
 @lru_cache(maxsize=512)
 def _load(mapper: Mapper[Any]) -> Executable:
     return select(mapper).where(*is_identified(mapper))
+
+
+@lru_cache(maxsize=512)
+def _load_by_array(mapper: Mapper[Any]) -> Executable | None:
+    """One parameter for any number of keys, so that the driver parses it and the server plans it only once."""
+    key, *others = mapper.primary_key
+    if others or (element := element_type(key.type)) is None:
+        return None
+    return select(mapper).where(key == any_(bindparam("keys", type_=ARRAY(element, dimensions=1))))
 
 
 @lru_cache(maxsize=512)

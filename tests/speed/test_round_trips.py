@@ -12,8 +12,9 @@ from tests.support.proxy import Proxy
 
 
 @pytest.mark.direct_connection
+@pytest.mark.parametrize("account", [1, 2], ids=["existing", "new"])
 @pytest.mark.parametrize("do", ["add", "timer", "cancel", "complete"])
-def test_a_delivery_is_four_round_trips(postgres_url, do):
+def test_a_delivery_is_four_round_trips(postgres_url, do, account):
     """BEGIN; admit and load; save the state with its history and timeouts; COMMIT."""
     with Proxy(postgres_url) as proxy:
         # Preparing a statement is one more, once for each connection.
@@ -23,7 +24,7 @@ def test_a_delivery_is_four_round_trips(postgres_url, do):
         app.create_tables()
         ledger.deliver(Envelope.of(Act(account=1)))
         before = proxy.round_trips
-        assert ledger.deliver(Envelope.of(Act(account=1, do=do))) is Outcome.APPLIED
+        assert ledger.deliver(Envelope.of(Act(account=account, do=do))) is Outcome.APPLIED
         assert proxy.round_trips - before == 4
         engine.dispose()
 
