@@ -149,7 +149,13 @@ class SagaDispatcher(Keeper):
                 f"{envelope.type} found no {kind.cls.__name__} saga, and cannot start one: {which}."
             )
         kind.require_instance(state, "create")
+        is_defaulted = self.is_keyed and delivery.consumer.types[envelope.type].key_fields and kind.lacks_key(state)
         row = kind.new_row(state, transaction.session, transaction.database, key, envelope.tenant)
+        if is_defaulted and kind.subject_of(row) != self.subject(key or "", envelope.tenant):
+            raise DeliveryError(
+                f"create left {kind.cls.__name__}'s primary key to its default, so no message with the key {key!r} "
+                "would find it again. Set it there from the message."
+            )
         row.saga_status, row.saga_updated_at = SagaStatus.ACTIVE, transaction.now
         transaction.session.add(row)
         return self.watch(delivery, row, state, kind.subject_of(row))

@@ -18,7 +18,7 @@ from relayer_sagas.sagas.keeper import Keeper
 from relayer_sagas.sagas.kinds import DocumentKind, is_document
 from relayer_sagas.sagas.records import Role
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.sagas.tracking import Creating, Loaded
+from relayer_sagas.sagas.tracking import Creating, Loaded, put_back
 from relayer_sagas.storage.records import Row, subject_parts
 from relayer_sagas.transaction import Transaction
 
@@ -93,8 +93,7 @@ class _ScopeTracker(Creating):
         return state, deepcopy(state.__dict__)
 
     def restore(self, mark: Any) -> None:
-        state, fields = mark
-        state.__dict__.update(fields)
+        put_back(*mark)
 
 
 @overload
@@ -190,7 +189,8 @@ class HookKeeper(Keeper):
         elif not (is_changed or sends or delivery.used_session):
             return self._complete(delivery, loaded)
         loaded.state = state
-        self.save(delivery, loaded, SagaStatus.COMPLETED if completes else SagaStatus.ACTIVE)
+        status = SagaStatus(loaded.row.saga_status or SagaStatus.ACTIVE)  # the handler may have rejected it
+        self.save(delivery, loaded, SagaStatus.COMPLETED if completes and status is SagaStatus.ACTIVE else status)
         self.record(delivery, loaded, Role.HANDLER, Outcome.APPLIED, effects)
 
     def _complete(self, delivery: Delivery, loaded: Loaded) -> None:

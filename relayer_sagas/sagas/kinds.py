@@ -6,7 +6,7 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, Any, TypeGuard
 from uuid import UUID
 
-from sqlalchemy import ARRAY, JSON, Column, PickleType, Table, TypeDecorator, Uuid, inspect
+from sqlalchemy import ARRAY, CHAR, JSON, NCHAR, Column, PickleType, Table, TypeDecorator, Uuid, inspect
 from sqlalchemy.orm import Mapper, Session, object_session
 from sqlalchemy.orm.attributes import instance_state
 
@@ -72,6 +72,10 @@ class Kind(ABC):
         """The parts of the primary key that saga code can reach."""
         return []
 
+    def lacks_key(self, state: Any) -> bool:
+        """Whether `create` left some of the key to a column's default."""
+        return False
+
     def require_instance(self, state: object, method: str) -> None:
         if not isinstance(state, self.cls):
             raise DeliveryError(f"{method} must return a {self.cls.__name__} or None, not {type(state).__name__}.")
@@ -124,6 +128,9 @@ class MappedKind(Kind):
 
     def key_values(self, row: Any) -> list[object]:
         return [getattr(row, name) for name in self._identity]
+
+    def lacks_key(self, state: Any) -> bool:
+        return any(getattr(state, name) is None for name in self._key)
 
     def check_key(self, message: MessageType) -> None:
         """Refuse a message whose key the default `load` could never look up."""
@@ -230,7 +237,16 @@ class _UuidText:
         return str(UUID(text))
 
 
+class _Unpadded:
+    """Reads the key of a `CHAR` column, which PostgreSQL gives back padded with blanks."""
+
+    def __new__(cls, text: str) -> Any:
+        return text.rstrip(" ")
+
+
 def _key_type(column: Any) -> type | None:
+    if isinstance(column.type, CHAR | NCHAR):
+        return _Unpadded
     if isinstance(column.type, Uuid) and not column.type.as_uuid:
         return _UuidText
     for candidate in (column.type, getattr(column.type, "impl_instance", column.type)):

@@ -73,7 +73,7 @@ class Loaded:
         self.expected, fields = mark
         self.saved_by = None
         if fields is not None:
-            self.state.__dict__.update(fields)
+            put_back(self.state, fields)
         elif edited := self.edited_in_place():
             self.transaction.session.expire(self.row, edited)
 
@@ -111,6 +111,14 @@ class Loaded:
         if version != self.expected:
             message = f"{self.kind.cls.__name__} was at version {self.expected} when loaded, and is now at {version}."
             self.transaction.fail(ConflictError(message))
+
+
+def put_back(document: object, fields: dict[str, Any]) -> None:
+    """Only the fields that changed are replaced: the application may hold on to the others, and edit them later."""
+    current = document.__dict__
+    for name, value in fields.items():
+        if current.get(name) != value or repr(current.get(name)) != repr(value):
+            current[name] = value
 
 
 def _is_container(value: object) -> bool:

@@ -6,7 +6,7 @@ import pytest
 from sqlalchemy import Text, TypeDecorator, select
 from sqlalchemy.orm import DeclarativeBase, Mapped, load_only, mapped_column
 
-from relayer_sagas import Outcome, SagaState
+from relayer_sagas import Outcome, Saga, SagaDocument, SagaHook, SagaState, current_saga
 from tests.pipeline.shop import Counting, Order, Ping, Pong, Step, dead_letter, deliver, notes, once, open_shop
 from tests.pipeline.test_states import counting, serve
 from tests.support.apps import blocking
@@ -39,6 +39,41 @@ class Quoted(SagaState, Base):
     id: Mapped[int] = mapped_column(primary_key=True)
     count: Mapped[int] = mapped_column(default=0)
     word: Mapped[str] = mapped_column(Text().with_variant(JsonText(), "postgresql"), default="")
+
+
+class Diary(SagaDocument, name="diary"):
+    entries: list[str] = []  # noqa: RUF012
+
+
+class Diaries(Saga[Diary, Step]):
+    def create(self, message, ctx):
+        return Diary()
+
+    def transition(self, diary, message, ctx):
+        entries = diary.entries
+        ctx.session.begin_nested().rollback()
+        entries.append(message.name)
+
+    def on_rejected(self, diary, ctx):
+        diary.entries.append(ctx.reason)
+
+
+def test_a_savepoint_that_rolls_back_leaves_a_documents_other_fields_attached(app):
+    deliver(serve(app, Diaries()), Step(1))
+    assert app.sagas.get(Diary, 1).entries == ["step"]
+
+
+def test_saving_a_handlers_document_does_not_undo_its_rejection(app):
+    def screen(ping: Ping, ctx):
+        current_saga().state.entries.append("screened")
+        app.sagas.reject(Diary, 1, "fraud", session=ctx.real.session if app.is_async else ctx.session)
+
+    screening = app.consumer("screening").handler(screen).hook(SagaHook(Diary, Ping)).build()
+    deliver(serve(app, Diaries()), Step(1))
+    deliver(screening, Ping(), correlation_id="1")
+    app.run_until_idle()
+    diary = app.sagas.get(Diary, 1)
+    assert (diary.saga_status, diary.entries) == ("rejected", ["step", "screened", "fraud"])
 
 
 def test_edits_inside_a_value_of_the_applications_own_type_are_saved(app):

@@ -5,11 +5,11 @@ from datetime import datetime
 from uuid import UUID, uuid4
 
 import pytest
-from sqlalchemy import ARRAY, ForeignKey, Integer, String, Text, Uuid, event, func
+from sqlalchemy import ARRAY, CHAR, ForeignKey, Integer, String, Text, Uuid, event, func
 from sqlalchemy.orm import DeclarativeBase, Mapped, MappedAsDataclass, mapped_column
 
 from relayer_sagas import Outcome, Saga, SagaState, XminSagaState, message
-from tests.pipeline.shop import Step, deliver, once
+from tests.pipeline.shop import Ping, Step, dead_letter, deliver, once
 from tests.support.apps import Apps, blocking
 
 
@@ -70,9 +70,15 @@ class Named(SagaState, Base):
     count: Mapped[int] = mapped_column(default=0)
 
 
+class Padded(SagaState, Base):
+    __tablename__ = "padded"
+    id: Mapped[str] = mapped_column(CHAR(8), primary_key=True)
+    count: Mapped[int] = mapped_column(default=0)
+
+
 class Unique(SagaState, Base):
     __tablename__ = "uniques"
-    id: Mapped[UUID] = mapped_column(Uuid, primary_key=True)
+    id: Mapped[UUID] = mapped_column(Uuid, primary_key=True, default=uuid4)
     count: Mapped[int] = mapped_column(default=0)
 
 
@@ -207,6 +213,19 @@ def test_a_uuid_in_either_case_is_one_saga(app):
     for spelling in (str(key).upper(), str(key), key.hex):
         assert deliver(pipeline, Called(spelling)) is Outcome.APPLIED
     assert (app.sagas.get(Unique, key).count, len(app.sagas.history(Unique, str(key).upper()))) == (3, 3)
+
+
+def test_a_key_that_the_database_pads_has_one_history(app):
+    pipeline = serve(app, counting(Padded, Called, lambda called: Padded(id=called.name)))
+    assert [deliver(pipeline, Called("ab")) for _ in range(3)] == [Outcome.APPLIED] * 3
+    assert (app.sagas.get(Padded, "ab").count, len(app.sagas.history(Padded, "ab"))) == (3, 3)
+
+
+def test_a_default_may_supply_the_key_only_where_the_message_names_none(app):
+    pipeline = serve(app, counting(Unique, Called | Ping, lambda message: Unique()))
+    assert deliver(pipeline, Ping(), correlation_id=str(uuid4())) is Outcome.APPLIED
+    assert deliver(pipeline, Called(str(uuid4()))) is Outcome.DEAD_LETTERED
+    assert "left Unique's primary key to its default" in dead_letter(app).error
 
 
 def test_xmin_sees_a_writer_that_bypasses_the_orm(postgres_app):
