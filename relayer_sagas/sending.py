@@ -115,7 +115,8 @@ def _is_committing(transaction: SessionTransaction | None) -> bool:
 def _bind_arguments(session: Session, database: Database) -> dict[str, Any]:
     """Where the session has one database, use it: it may be another engine to the same, or a test's connection."""
     bind = session.bind
-    if bind is None or database.engine in session.binds.values():
+    binds = session.binds if hasattr(session, "binds") else vars(session)["_Session__binds"]  # private before 2.1
+    if bind is None or database.engine in binds.values():
         return {"bind": database.engine}
     if bind.engine is not database.engine and not _is_same_database(bind.engine.url, database.engine.url):
         raise ConfigurationError(
