@@ -2,6 +2,8 @@
 
 from importlib.metadata import version as installed_version
 
+from sphinx.addnodes import pending_xref
+
 project = "relayer_sagas"
 release = installed_version("relayer-sagas")
 
@@ -25,3 +27,14 @@ toc_object_entries_show_parents = "hide"
 html_theme = "furo"
 html_title = project
 html_show_copyright = False
+
+
+def keep_builtin_type(app, doctree):
+    """Stop `type` in an annotation from matching every attribute that is named `type`."""
+    for reference in doctree.findall(pending_xref):
+        if reference.get("reftarget") == "type":
+            reference.attributes.pop("refspecific", None)
+
+
+def setup(app):
+    app.connect("doctree-read", keep_builtin_type)

@@ -84,7 +84,8 @@ class Entry:
 
     def values(self) -> dict[str, Any]:
         values = envelope_values(self.envelope, self.consumer)
-        values.update(subject=self.subject, role=self.role, outcome=self.outcome, status=self.status)
+        # As plain text, which is serialised many times faster than an enum.
+        values.update(subject=self.subject, role=str(self.role), outcome=str(self.outcome), status=str(self.status))
         values.update(reason=self.reason, sent=json.dumps(self.sent), recorded_at=self.recorded_at)
         return values
 
