@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import URL, Connection, event
 from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 
+from relayer_sagas.commit_guard import CommitGuard
 from relayer_sagas.effects import Effects
 from relayer_sagas.errors import ConfigurationError, MessageError
 from relayer_sagas.session import DeliverySession
@@ -57,6 +58,7 @@ class _Sends:
         self._written: list[object] = []
         self._due: set[str] = set()
         self._is_listening = False
+        self._guard: CommitGuard | None = None
 
     def add(self, session: Session, effects: list[object]) -> None:
         # As session.add() does; without a transaction, rollback() and close() would pass unnoticed.
@@ -79,6 +81,10 @@ class _Sends:
             event.listen(session, "before_commit", self._before_commit)
             event.listen(session, "after_commit", self._after_commit)
             event.listen(session, "after_transaction_end", self._after_end)
+            if isinstance(session.bind, Connection):
+                self._guard = CommitGuard(session, session.bind, self._effects)
+        if self._guard:
+            self._guard.arm()
         self._effects.extend(effects)
 
     def _before_commit(self, session: Session) -> None:

@@ -5,10 +5,10 @@ import sys
 import traceback
 
 import pytest
-from sqlalchemy import create_engine, event, inspect, text
+from sqlalchemy import create_engine, event, insert, inspect, text
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
-from relayer_sagas import ConfigurationError, DatabaseUnavailableError, Outcome, Relayer
+from relayer_sagas import ConfigurationError, DatabaseUnavailableError, MessageError, Outcome, Relayer
 from tests.pipeline.shop import Base, Counting, Note, Order, Ping, Pong, Step, deliver, note, notes, open_shop, outbox
 from tests.support.apps import Apps, SyncApp, together
 from tests.support.processes import free_port, wait_until
@@ -86,6 +86,41 @@ def test_scoped_sessions_and_sessions_on_a_connection_can_send(engine):
             getattr(outer, ending)()
     app.run_until_idle()
     assert notes(app) == ["scoped", "commit"]
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_connection_cannot_commit_a_sessions_work_without_its_sends(engine, closed):
+    app = SyncApp(engine)
+    open_shop(app)
+    with engine.connect() as connection:
+        connection.begin()
+        session = Session(connection)
+        session.add(Note(text="mine"))
+        app.send(session, Pong())
+        session.flush()
+        if closed:
+            session.close()
+        with pytest.raises(MessageError, match=r"session\.commit\(\)"):
+            connection.commit()
+        connection.rollback()
+        session.close()
+        with connection.begin(), session.begin():
+            app.send(session, Pong("next"))
+    app.run_until_idle()
+    assert notes(app) == ["next"]
+
+
+@pytest.mark.parametrize(("mode", "ending"), [("conditional_savepoint", "rollback"), ("create_savepoint", "close")])
+def test_a_connection_commits_freely_once_its_session_has_taken_its_sends_back(engine, mode, ending):
+    app = SyncApp(engine)
+    open_shop(app)
+    with engine.begin() as connection:
+        connection.execute(insert(Note).values(text="mine"))
+        session = Session(connection, join_transaction_mode=mode)
+        app.send(session, Pong())
+        getattr(session, ending)()
+    app.run_until_idle()
+    assert notes(app) == ["mine"]
 
 
 def test_a_session_on_another_database_or_in_autocommit_cannot_send(engine, tmp_path):
