@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tests.benchmarks.chart import bars
+from tests.support.postgres import Cluster
 from tests.support.proxy import Proxy
 
 BASELINE = "hand-written"
@@ -48,6 +49,7 @@ SUITES = {
     "imports": {"import": "scenarios imports"},
     "network": {**PEERS, BASELINE: "handwritten --sagas 250", **OURS, "relayer_sagas": "product"},
     "soak": {"ten minutes": "scenarios soak --seconds 600"},
+    "vacuum": {"a long transaction": "scenarios soak --seconds 300 --hold 3"},
 }
 
 
@@ -64,7 +66,9 @@ def measure(suite, url, rounds):
         if suite == "network":
             proxy = stack.enter_context(Proxy(url))
             proxy.delay, url = 0.001, proxy.url
-        for _ in range(1 if suite == "soak" else rounds):
+        if suite in ("soak", "vacuum"):  # on a server of their own, since they depend on its autovacuum settings
+            url, rounds = stack.enter_context(Cluster(fsync="on", shared_buffers="128MB")).url, 1
+        for _ in range(rounds):
             for label, command in SUITES[suite].items():
                 runs[label].append(run(command, url, pinned=suite != "hot"))
                 print(f"{suite}: {label}: {runs[label][-1]}", file=sys.stderr)

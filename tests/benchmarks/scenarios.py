@@ -71,16 +71,27 @@ def idle(url, args):
 
 
 def soak(url, args):
-    """Keep 500 to 1,000 sagas under way, and report the rate and the outbox's size for each tenth of the time."""
+    """Keep 500 to 1,000 sagas under way, and report the rate and the outbox's size for each tenth of the time.
+
+    After the second tenth, another transaction holds back vacuum for `hold` tenths.
+    """
     app, room, finished = Relayer(url), threading.Semaphore(2), []
     settle = every(500 * STEPS, lambda: (finished.append(time.perf_counter()), room.release()))
     app.consumer("steps").saga(Steps()).batch(args.batch).settle(settle).build()
     app.create_tables()
     rates, sizes, sagas = [], [], 0
-    with app.worker(), psycopg.connect(libpq(url), autocommit=True) as connection:
+    with (
+        app.worker(),
+        psycopg.connect(libpq(url), autocommit=True) as connection,
+        psycopg.connect(libpq(url)) as holder,
+    ):
         started = since = time.perf_counter()
         for tenth in range(1, 11):
             before = len(finished)
+            if args.hold and tenth == 3:
+                holder.execute("SELECT pg_current_xact_id()")
+            elif tenth == 3 + args.hold:
+                holder.rollback()
             while len(finished) == before or time.perf_counter() < started + args.seconds * tenth / 10:
                 room.acquire()
                 start(app, range(sagas, sagas + 500))
@@ -108,7 +119,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("scenario", choices=scenarios)
     parser.add_argument("--url", required=True)
-    for name, default in {"processes": 1, "threads": 1, "consumers": 1, "seconds": 10, "batch": 1}.items():
+    for name, default in {"processes": 1, "threads": 1, "consumers": 1, "seconds": 10, "batch": 1, "hold": 0}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     with scratch_database(args.url) as url:
