@@ -48,6 +48,7 @@ SUITES = {
     "idle": {"1 consumer": "scenarios idle", "50 consumers": "scenarios idle --consumers 50"},
     "imports": {"import": "scenarios imports"},
     "network": {**PEERS, BASELINE: "handwritten --sagas 250", **OURS, "relayer_sagas": "product"},
+    "concurrency": {f"{count} at once": f"product --concurrency {count}" for count in (4, 1, 8, 16)},
     "soak": {"ten minutes": "scenarios soak --seconds 600"},
     "vacuum": {"a long transaction": "scenarios soak --seconds 300 --hold 3"},
 }
@@ -63,7 +64,7 @@ def run(command, url, pinned):
 def measure(suite, url, rounds):
     runs = defaultdict(list)
     with ExitStack() as stack:
-        if suite == "network":
+        if suite in ("network", "concurrency"):
             proxy = stack.enter_context(Proxy(url))
             proxy.delay, url = 0.001, proxy.url
         if suite in ("soak", "vacuum"):  # on a server of their own, since they depend on its autovacuum settings
