@@ -41,6 +41,7 @@ def run(*arguments, cwd):
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(cwd), str(Path(__file__).parents[2])]),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "PYTEST_ADDOPTS": "",
     }
     done = subprocess.run([sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
