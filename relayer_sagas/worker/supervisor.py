@@ -4,6 +4,7 @@ import heapq
 import logging
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
@@ -71,6 +72,9 @@ class Supervisor:
         check_pool(database, concurrency)
         database.is_checked = False
         with Link(database) as link:
+            link.connect()
+            with suppress(DatabaseUnavailableError):  # a pooled connection may date from before an outage
+                app._check_schema(link)
             app._check_schema(link)
         self.backlog = Backlog(
             processors, concurrency, settings.lease, is_told=database.is_postgres, runtime=self.runtime

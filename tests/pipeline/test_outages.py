@@ -23,6 +23,7 @@ from tests.pipeline.shop import (
     outbox,
 )
 from tests.support.apps import Apps
+from tests.support.processes import wait_until
 from tests.support.proxy import Proxy
 
 
@@ -79,6 +80,16 @@ def test_a_connection_cut_in_a_handler_spends_no_attempt_whatever_the_handler_ra
 
     pipeline = open_shop(app, app.consumer("pings").handler(handler).on_error(Exception, Action.DEAD_LETTER))
     assert (deliver(pipeline, Ping()), notes(app)) == (Outcome.APPLIED, ["ping"])
+
+
+def test_a_worker_starts_on_a_pool_whose_connections_an_earlier_outage_closed(proxy, postgres_apps):
+    app = postgres_apps(proxy.url)
+    open_shop(app, app.consumer("pings").handler(note))
+    app.post(Ping())
+    assert proxy.cut()
+    with app.worker():
+        wait_until(lambda: notes(app))
+    assert notes(app) == ["ping"]
 
 
 @pytest.mark.parametrize("then_fails", [False, True])

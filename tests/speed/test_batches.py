@@ -157,7 +157,7 @@ def test_the_statements_of_a_batch_do_not_grow_with_its_size(postgres_url):
         app.post(*(Act(account=account, number=account + 1) for account in range(size)))
         statements.clear()
         app.run_until_idle()
-        counts.append(len(statements))
+        counts.append(sum(statement != "DISCARD PLANS" for statement in statements))  # that one goes by the clock
     assert counts[0] == counts[1]
     assert app.sagas.get(Account, 59).total == 60
     app.close()
