@@ -71,6 +71,6 @@ def audit(engine: Engine) -> Audit:
         counts = session.execute(select(outcome, func.count()).group_by(outcome).order_by(func.count().desc()))
         return Audit(
             {row[0]: row[1] for row in counts},
-            dict(zip(figures, session.execute(select(*figures.values())).one(), strict=True)),
+            session.execute(select(*(figure.label(name) for name, figure in figures.items()))).one()._asdict(),
             {rule: list(session.scalars(query)) for rule, query in RULES.items()},
         )
