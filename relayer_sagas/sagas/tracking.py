@@ -1,6 +1,7 @@
 """Holding a state to the version that was first loaded, through flushes, savepoints and refreshes."""
 
 import re
+from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import is_dataclass
 from typing import Any
@@ -79,23 +80,26 @@ class Loaded:
 
     def edited_in_place(self) -> list[str]:
         """A value that was reloaded since its snapshot counts as edited, because nothing says otherwise."""
-        values, edited, custom = self.row.__dict__, [], self.kind.custom_attributes
-        for name in self.kind.mutable_attributes:
-            if (value := values.get(name)) is not None and (name not in custom or _is_container(value)):
-                seen, text, copy = self._snapshots.get(name, (None, None, None))
-                if value is not seen or repr(value) != text or (copy is not None and copy != value):
-                    edited.append(name)
+        edited = []
+        for name, value in self._mutable_values():
+            seen, text, copy = self._snapshots.get(name, (None, None, None))
+            if value is not seen or repr(value) != text or (copy is not None and copy != value):
+                edited.append(name)
         return edited
 
     def _snapshot(self) -> dict[str, tuple[object, str, object]]:
         # repr tells 1 from True, as == does not; a custom type's objects may not show their contents in theirs.
-        values, columns, snapshots = self.row.__dict__, instance_state(self.row).mapper.columns, {}
-        custom = self.kind.custom_attributes
+        columns, snapshots = instance_state(self.row).mapper.columns, {}
+        for name, value in self._mutable_values():
+            is_plain = isinstance(columns[name].type, JSON | ARRAY)
+            snapshots[name] = (value, repr(value), None if is_plain else deepcopy(value))
+        return snapshots
+
+    def _mutable_values(self) -> Iterator[tuple[str, object]]:
+        values, custom = self.row.__dict__, self.kind.custom_attributes
         for name in self.kind.mutable_attributes:
             if (value := values.get(name)) is not None and (name not in custom or _is_container(value)):
-                is_plain = isinstance(columns[name].type, JSON | ARRAY)
-                snapshots[name] = (value, repr(value), None if is_plain else deepcopy(value))
-        return snapshots
+                yield name, value
 
     def _refuse_loss(self) -> None:
         """Else the saga's sends and history would commit without its state, and without a version check."""
