@@ -9,8 +9,7 @@ from datetime import timedelta
 import pytest
 from sqlalchemy import create_engine, event, text
 
-from relayer_sagas import Envelope, Outcome, message
-from relayer_sagas.errors import DatabaseUnavailableError
+from relayer_sagas import DatabaseUnavailableError, Envelope, Outcome, message
 from relayer_sagas.worker import supervisor
 from tests.support.apps import Apps, Event, SyncApp, sleep
 from tests.support.postgres import connect, with_parts

@@ -32,8 +32,8 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 from typing_extensions import TypedDict
 
+from relayer_sagas import ConfigurationError, DecodeError, MessageError
 from relayer_sagas.codec import Codec
-from relayer_sagas.errors import ConfigurationError, DecodeError, MessageError
 
 
 class Colour(Enum):

@@ -10,9 +10,8 @@ from uuid import UUID
 
 import pytest
 
-from relayer_sagas.envelope import Envelope, new_id
-from relayer_sagas.errors import MessageError
-from relayer_sagas.messages import message
+from relayer_sagas import Envelope, MessageError, message
+from relayer_sagas.envelope import new_id
 
 
 @message("pings", key="id", version=3)

@@ -7,7 +7,7 @@ from uuid import UUID
 import pytest
 from pydantic import RootModel, SecretStr
 
-from relayer_sagas.errors import MessageError
+from relayer_sagas import MessageError
 from relayer_sagas.keys import key_parts, key_text
 
 ID = UUID("0193a0ff-aaaa-7bbb-8ccc-abcdefabcdef")

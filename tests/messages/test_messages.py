@@ -6,9 +6,8 @@ import pytest
 from pydantic import BaseModel
 from typing_extensions import TypeAliasType
 
-from relayer_sagas.envelope import Envelope
-from relayer_sagas.errors import ConfigurationError, MessageError
-from relayer_sagas.messages import message, message_type, message_types
+from relayer_sagas import ConfigurationError, Envelope, MessageError, message
+from relayer_sagas.messages import message_type, message_types
 
 
 @message("orders.placed", key="order_id", version=2)

@@ -12,9 +12,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field, SecretStr
 
+from relayer_sagas import DecodeError, Envelope, MessageError
 from relayer_sagas.codec import Codec
-from relayer_sagas.envelope import Envelope
-from relayer_sagas.errors import DecodeError, MessageError
 from relayer_sagas.keys import key_parts, key_text
 from relayer_sagas.upcasting import Upcasters
 

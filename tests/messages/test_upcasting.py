@@ -5,8 +5,8 @@ from decimal import Decimal
 import pytest
 from pydantic import BaseModel, SecretStr
 
+from relayer_sagas import ConfigurationError, DecodeError, UnknownMessageError
 from relayer_sagas.codec import Codec
-from relayer_sagas.errors import ConfigurationError, DecodeError, UnknownMessageError
 from relayer_sagas.upcasting import Upcasters
 
 

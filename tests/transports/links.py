@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from relayer_sagas.envelope import Envelope
+from relayer_sagas import Envelope
 from relayer_sagas.transports import read_cloudevent
 
 

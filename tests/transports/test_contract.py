@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from relayer_sagas.envelope import Envelope
+from relayer_sagas import Envelope
 from relayer_sagas.transports import BrokerUnavailableError, MessageRefusedError, read_cloudevent
 from tests.transports.links import declared, ids, numbered, publish, publishing, reading, stays_quiet, take
 from tests.transports.rigs import NatsRig, RabbitRig

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from confluent_kafka import KafkaError, TopicPartition
 
-from relayer_sagas.errors import ConfigurationError
+from relayer_sagas import ConfigurationError
 from relayer_sagas.transports import BrokerUnavailableError, MessageRefusedError
 from relayer_sagas.transports.offsets import Offsets
 from tests.support.processes import wait_until

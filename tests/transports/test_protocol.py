@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from relayer_sagas.errors import ConfigurationError
+from relayer_sagas import ConfigurationError
 from relayer_sagas.transports.kafka import Kafka
 from relayer_sagas.transports.nats import Nats
 from relayer_sagas.transports.rabbitmq import RabbitMQ

@@ -1,7 +1,7 @@
 import aio_pika
 import pytest
 
-from relayer_sagas.errors import ConfigurationError
+from relayer_sagas import ConfigurationError
 from relayer_sagas.transports import BrokerUnavailableError, MessageRefusedError
 from tests.transports.links import declared, ids, numbered, publish, publishing, reading, take
 

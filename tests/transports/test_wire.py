@@ -9,8 +9,7 @@ from cloudevents.core.v1.event import CloudEvent
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relayer_sagas.envelope import Envelope
-from relayer_sagas.errors import DecodeError
+from relayer_sagas import DecodeError, Envelope
 from relayer_sagas.transports import RawMessage, read_cloudevent
 from relayer_sagas.transports.wire import write_headers
 from tests.transports.links import declared, publish, reading, take
