@@ -7,12 +7,9 @@ and the brokers in `.transports`. Every other module is internal.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from relayer_sagas.app import Relayer
-from relayer_sagas.builder import ConsumerBuilder
-from relayer_sagas.context import Context
-from relayer_sagas.dead_letters import DeadLetter
-from relayer_sagas.envelope import Envelope
-from relayer_sagas.errors import (
+from relayer_sagas.app.builder import ConsumerBuilder
+from relayer_sagas.app.relayer import Relayer
+from relayer_sagas.base.errors import (
     ConfigurationError,
     DatabaseUnavailableError,
     DeadLetterNotFoundError,
@@ -24,13 +21,16 @@ from relayer_sagas.errors import (
     TimeLimitError,
     UnknownMessageError,
 )
-from relayer_sagas.hooks import EnvelopeHook, HookFailure
-from relayer_sagas.messages import message
-from relayer_sagas.outcomes import Action, Outcome
-from relayer_sagas.pipeline import Pipeline
+from relayer_sagas.base.outcomes import Action, Outcome
+from relayer_sagas.delivery.context import Context
+from relayer_sagas.delivery.dead_letters import DeadLetter
+from relayer_sagas.delivery.hooks import EnvelopeHook, HookFailure
+from relayer_sagas.delivery.pipeline import Pipeline
+from relayer_sagas.messages.declare import message
+from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.sagas.compensation import SagaRejected
-from relayer_sagas.sagas.diagram import Diagram
-from relayer_sagas.sagas.diagram_graph import SagaGraph
+from relayer_sagas.sagas.diagrams.declaration import Diagram
+from relayer_sagas.sagas.diagrams.graph import SagaGraph
 from relayer_sagas.sagas.hook import SagaHook, SagaScope, current_saga
 from relayer_sagas.sagas.records import HistoryEntry
 from relayer_sagas.sagas.saga import Saga

@@ -9,15 +9,15 @@ from sqlalchemy import URL
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, async_sessionmaker
 from sqlalchemy.orm import sessionmaker
 
-from relayer_sagas.app import INBOX_RETENTION, MAX_BODY_SIZE, MAX_HEADERS_SIZE, BaseRelayer
+from relayer_sagas.app.builder import BaseBuilder
+from relayer_sagas.app.relayer import INBOX_RETENTION, MAX_BODY_SIZE, MAX_HEADERS_SIZE, BaseRelayer
 from relayer_sagas.asyncio.runtime import AsyncRuntime, bridge
 from relayer_sagas.asyncio.saga import AsyncContext, AsyncSaga
 from relayer_sagas.asyncio.worker import AsyncWorker
-from relayer_sagas.builder import BaseBuilder
-from relayer_sagas.dead_letters import DeadLetters
-from relayer_sagas.envelope import Envelope
-from relayer_sagas.outcomes import Outcome
-from relayer_sagas.pipeline import Runner
+from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery.dead_letters import DeadLetters
+from relayer_sagas.delivery.pipeline import Runner
+from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.sagas.access import Sagas
 from relayer_sagas.worker.drain import drain
 from relayer_sagas.worker.settings import Settings

@@ -12,8 +12,8 @@ import sqlalchemy.util
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.util import greenlet_spawn
 
-from relayer_sagas.errors import DeliveryError
-from relayer_sagas.runtime import Event, Job, Limit, Runtime, Scope, name_of
+from relayer_sagas.base.errors import DeliveryError
+from relayer_sagas.base.runtime import Event, Job, Limit, Runtime, Scope, name_of
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from typing import cast
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from relayer_sagas.asyncio.runtime import bridge
-from relayer_sagas.context import BaseContext
+from relayer_sagas.delivery.context import BaseContext
 from relayer_sagas.sagas.saga import BaseSaga, Messages, State, load_by_key
 
 

@@ -6,7 +6,7 @@ from ipaddress import ip_address
 
 import click
 
-from relayer_sagas.app import BaseRelayer
+from relayer_sagas.app.relayer import BaseRelayer
 from relayer_sagas.cli.loading import pass_app, run_blocking
 from relayer_sagas.operations import Operations
 

@@ -2,13 +2,13 @@
 
 import click
 
-from relayer_sagas.app import BaseRelayer
+from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.cli.loading import pass_app, run_blocking
-from relayer_sagas.errors import ConfigurationError
 from relayer_sagas.operations.sagas import kinds_of
-from relayer_sagas.sagas import diagram_history
-from relayer_sagas.sagas.diagram_graph import SagaGraph
-from relayer_sagas.sagas.kinds import Kind
+from relayer_sagas.sagas.diagrams import history
+from relayer_sagas.sagas.diagrams.graph import SagaGraph
+from relayer_sagas.sagas.stores import Kind
 
 _FORMATS = {"mermaid": SagaGraph.mermaid, "dot": SagaGraph.dot, "svg": SagaGraph.svg}
 
@@ -21,7 +21,7 @@ _FORMATS = {"mermaid": SagaGraph.mermaid, "dot": SagaGraph.dot, "svg": SagaGraph
 @click.option(
     "--sample",
     type=click.IntRange(1, 10**9),
-    default=diagram_history.SAMPLE,
+    default=history.SAMPLE,
     show_default=True,
     metavar="N",
     help="Read the history of at most this many sagas.",
@@ -38,7 +38,7 @@ def diagram(app: BaseRelayer, name: str | None, format_: str, declared: bool, ob
     if len(kinds) > 1 and format_ == "svg":
         raise ConfigurationError(f"A picture shows one saga. Name one of: {_names(kinds)}.")
     if declared:
-        graphs = [graph for kind in kinds if (graph := diagram_history.declared(app, kind)).is_declared]
+        graphs = [graph for kind in kinds if (graph := history.declared(app, kind)).is_declared]
         if not graphs:
             raise ConfigurationError(
                 f"No diagram is declared for {_names(kinds)}. Set 'diagram = Diagram()...' on the Saga class, "
@@ -46,7 +46,7 @@ def diagram(app: BaseRelayer, name: str | None, format_: str, declared: bool, ob
             )
     else:
         graphs = run_blocking(
-            app, lambda: [diagram_history.observe(app, kind, sample, use_declaration=not observed) for kind in kinds]
+            app, lambda: [history.observe(app, kind, sample, use_declaration=not observed) for kind in kinds]
         )
     # As bytes, since all three formats are UTF-8 whatever the terminal's encoding is.
     click.echo("\n".join(map(_FORMATS[format_], graphs)).encode(), nl=False)

@@ -5,8 +5,8 @@ from enum import IntEnum
 import click
 from sqlalchemy.exc import DBAPIError
 
+from relayer_sagas.base.errors import ConfigurationError, DatabaseUnavailableError, MessageError, RelayerError
 from relayer_sagas.cli.text import printable, without_passwords
-from relayer_sagas.errors import ConfigurationError, DatabaseUnavailableError, MessageError, RelayerError
 
 _SEE_MORE = "Put --traceback before the command to see where."
 

@@ -12,9 +12,9 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import click
 
-from relayer_sagas.app import BaseRelayer
+from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.cli.errors import describe
-from relayer_sagas.errors import ConfigurationError
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec
 
 import click
 
-from relayer_sagas.app import BaseRelayer
+from relayer_sagas.app.relayer import BaseRelayer
 from relayer_sagas.cli.loading import pass_app, run_blocking
 from relayer_sagas.cli.output import TABLE_ROWS
 from relayer_sagas.operations import Operations

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import click
 
 from relayer_sagas.cli.text import printable, without_passwords
-from relayer_sagas.envelope import Envelope
+from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.operations.records import Page, Progress
 from relayer_sagas.operations.values import LARGEST_PAGE, spell
 

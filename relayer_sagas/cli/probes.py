@@ -11,7 +11,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from relayer_sagas.errors import ConfigurationError
+from relayer_sagas.base.errors import ConfigurationError
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from types import FrameType
 
 import click
 
-from relayer_sagas.app import BaseRelayer
+from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.base.durations import seconds
 from relayer_sagas.cli import fleet, probes
 from relayer_sagas.cli.errors import Failure
 from relayer_sagas.cli.loading import app_option, app_spec, load_app, run_blocking
 from relayer_sagas.cli.options import Duration
 from relayer_sagas.cli.probes import Pulse
-from relayer_sagas.durations import seconds
 from relayer_sagas.operations.health import is_stalled, of_worker
 from relayer_sagas.operations.values import counted
 from relayer_sagas.worker.drain import drain

@@ -1,6 +1,6 @@
 """The web console. Mount `Console(app, authorize=...)` in a Starlette or FastAPI application."""
 
-from relayer_sagas.errors import ConfigurationError
+from relayer_sagas.base.errors import ConfigurationError
 
 try:
     from relayer_sagas.console.application import Console

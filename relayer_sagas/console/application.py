@@ -9,11 +9,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from relayer_sagas.app import BaseRelayer
-from relayer_sagas.console import changes, guard, pages
-from relayer_sagas.console.exchange import Exchange
-from relayer_sagas.console.rendering import STYLE_HASH
-from relayer_sagas.errors import (
+from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.base.errors import (
     ConfigurationError,
     DatabaseUnavailableError,
     DeadLetterNotFoundError,
@@ -21,6 +18,9 @@ from relayer_sagas.errors import (
     RelayerError,
     SagaNotFoundError,
 )
+from relayer_sagas.console import changes, guard, pages
+from relayer_sagas.console.exchange import Exchange
+from relayer_sagas.console.rendering import STYLE_HASH
 from relayer_sagas.operations import AsyncOperations
 
 logger = logging.getLogger("relayer_sagas.console")

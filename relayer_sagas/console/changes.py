@@ -8,10 +8,10 @@ from datetime import datetime
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from relayer_sagas.base.errors import MessageError
 from relayer_sagas.console.exchange import Exchange
 from relayer_sagas.console.guard import Fields
 from relayer_sagas.console.pages import filter_of
-from relayer_sagas.errors import MessageError
 from relayer_sagas.operations import BulkResult, DeadLetterFilter
 from relayer_sagas.operations.values import counted
 

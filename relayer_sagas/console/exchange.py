@@ -9,10 +9,10 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from relayer_sagas.app import BaseRelayer
+from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.base.errors import MessageError
 from relayer_sagas.console import guard
 from relayer_sagas.console.rendering import render
-from relayer_sagas.errors import MessageError
 from relayer_sagas.operations import AsyncOperations
 
 T = TypeVar("T")

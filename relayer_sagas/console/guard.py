@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from relayer_sagas.errors import ConfigurationError
+from relayer_sagas.base.errors import ConfigurationError
 
 Verdict = bool | str | Response | None
 Authorize = Callable[[Request], Verdict | Awaitable[Verdict]]

@@ -8,13 +8,13 @@ from functools import partial
 from markupsafe import Markup
 from starlette.responses import RedirectResponse, Response
 
+from relayer_sagas.base.errors import MessageError, SagaNotFoundError
 from relayer_sagas.console.exchange import Exchange
-from relayer_sagas.errors import MessageError, SagaNotFoundError
 from relayer_sagas.operations import DeadLetterFilter, SagaId
 from relayer_sagas.operations.sagas import kind_named
-from relayer_sagas.sagas import diagram_history
-from relayer_sagas.sagas.diagram_graph import SagaGraph
-from relayer_sagas.sagas.diagram_svg import svg
+from relayer_sagas.sagas.diagrams import history
+from relayer_sagas.sagas.diagrams.graph import SagaGraph
+from relayer_sagas.sagas.diagrams.svg import svg
 
 PAGE = 50
 FILTERS = ("consumer", "type", "error_type", "tenant", "key", "containing")
@@ -74,7 +74,7 @@ async def saga(exchange: Exchange) -> Response:
     name, key, tenant = exchange.required("name"), exchange.required("key"), exchange.text("tenant")
     detail = await exchange.operations.saga(name, key, tenant=tenant, before=exchange.number("before"), limit=PAGE)
     kind = kind_named(exchange.app, name)
-    way = await exchange.run(diagram_history.observe_one, exchange.app, kind, kind.locate(key, tenant)[0])
+    way = await exchange.run(history.observe_one, exchange.app, kind, kind.locate(key, tenant)[0])
     # Part of a history would put the saga in a step that it has since left.
     picture = Markup(svg(way, has_caption=False, is_one_saga=True)) if way.sagas and not way.is_sample else None
     return await exchange.page("saga", detail=detail, picture=picture)
@@ -87,12 +87,12 @@ async def diagram(exchange: Exchange) -> Response:
     if format_ is not None and format_ not in _DOWNLOADS:
         raise MessageError(f"A diagram's format is one of {', '.join(_DOWNLOADS)}, not {format_!r:.80}.")
     kind = kind_named(app, name)
-    observe = partial(diagram_history.observe, use_declaration=exchange.text("view") != "observed")
+    observe = partial(history.observe, use_declaration=exchange.text("view") != "observed")
     graph = await exchange.run(observe, app, kind)
     if format_ is not None:
         export, filename = _DOWNLOADS[format_]
         return _download(export(graph).encode(), filename)
-    has_declaration = diagram_history.declared(app, kind).is_declared
+    has_declaration = history.declared(app, kind).is_declared
     picture = Markup(svg(graph, has_caption=False))
     return await exchange.page("diagram", name=name, graph=graph, picture=picture, has_declaration=has_declaration)
 

@@ -12,8 +12,8 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp
 
+from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.console.guard import matches
-from relayer_sagas.errors import ConfigurationError
 
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "[::1]")
 _EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}

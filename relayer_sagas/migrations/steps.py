@@ -5,7 +5,7 @@ from alembic import op
 from alembic.runtime.migration import MigrationContext
 from sqlalchemy.schema import CreateSchema
 
-from relayer_sagas.errors import ConfigurationError
+from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.migrations import step_1
 from relayer_sagas.storage.engines import require_backend
 

@@ -6,10 +6,10 @@ from datetime import timedelta
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from relayer_sagas.app import BaseRelayer
-from relayer_sagas.dead_letters import DeadLetter, DeadLetters
-from relayer_sagas.durations import seconds
-from relayer_sagas.errors import ConfigurationError, MessageError
+from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.base.durations import seconds
+from relayer_sagas.base.errors import ConfigurationError, MessageError
+from relayer_sagas.delivery.dead_letters import DeadLetter, DeadLetters
 from relayer_sagas.operations import dead_letters, health, sagas
 from relayer_sagas.operations.check import Check
 from relayer_sagas.operations.purge import Purge
@@ -29,7 +29,7 @@ from relayer_sagas.operations.records import (
     SagaSummary,
 )
 from relayer_sagas.operations.values import ago
-from relayer_sagas.storage.link import Link
+from relayer_sagas.storage.slot import Link
 
 P = ParamSpec("P")
 T = TypeVar("T")

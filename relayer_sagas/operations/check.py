@@ -7,19 +7,20 @@ from dataclasses import replace
 from sqlalchemy import Table
 from sqlalchemy.exc import DBAPIError
 
-from relayer_sagas.app import BaseRelayer
-from relayer_sagas.errors import ConfigurationError, DecodeError, RelayerError, UnknownMessageError
+from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.base.errors import ConfigurationError, DecodeError, RelayerError, UnknownMessageError
+from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.operations.records import CheckReport, Finding, Progress
 from relayer_sagas.operations.sagas import all_of, kinds_of
-from relayer_sagas.outcomes import Outcome
-from relayer_sagas.sagas.kinds import DocumentKind, Kind
 from relayer_sagas.sagas.records import Role
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.storage import queues, saga_search, schema
-from relayer_sagas.storage.link import Link
+from relayer_sagas.sagas.stores import DocumentKind, Kind
+from relayer_sagas.storage import schema
 from relayer_sagas.storage.records import Row, subject_parts
-from relayer_sagas.storage.saga_search import Selection
-from relayer_sagas.storage.states import Identity
+from relayer_sagas.storage.reports import queues, saga_search
+from relayer_sagas.storage.reports.saga_search import Selection
+from relayer_sagas.storage.slot import Link
+from relayer_sagas.storage.state.states import Identity
 from relayer_sagas.worker.settings import choose_processors
 
 _PAGE = 1000  # rows to a transaction, so that none lasts long enough to hold back vacuum

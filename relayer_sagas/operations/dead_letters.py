@@ -6,9 +6,10 @@ from dataclasses import asdict, replace
 from datetime import datetime
 from typing import Any
 
-from relayer_sagas.app import BaseRelayer
-from relayer_sagas.dead_letters import DeadLetters
-from relayer_sagas.errors import ConfigurationError, DeadLetterNotFoundError, MessageError, UnknownMessageError
+from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.base.errors import ConfigurationError, DeadLetterNotFoundError, MessageError, UnknownMessageError
+from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery.dead_letters import DeadLetters
 from relayer_sagas.operations.records import (
     BulkResult,
     DeadLetterFilter,
@@ -19,11 +20,11 @@ from relayer_sagas.operations.records import (
     SagaId,
 )
 from relayer_sagas.operations.values import page_size, position, searchable, without_traceback
-from relayer_sagas.outcomes import Outcome
-from relayer_sagas.storage import dead_letter_search as search
-from relayer_sagas.storage import inbox, notifications
-from relayer_sagas.storage.dead_letter_search import Conditions
+from relayer_sagas.storage.postgres import notifications
+from relayer_sagas.storage.queue import inbox
 from relayer_sagas.storage.records import subject_parts
+from relayer_sagas.storage.reports import dead_letter_search as search
+from relayer_sagas.storage.reports.dead_letter_search import Conditions
 
 logger = logging.getLogger("relayer_sagas")
 

@@ -3,12 +3,13 @@
 from datetime import timedelta
 from time import monotonic
 
-from relayer_sagas.app import BaseRelayer
-from relayer_sagas.errors import ConfigurationError, DatabaseUnavailableError
+from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.base.errors import ConfigurationError, DatabaseUnavailableError
 from relayer_sagas.operations.records import Health, QueueStatus
 from relayer_sagas.operations.values import spell
-from relayer_sagas.storage import queues, retention, schema
-from relayer_sagas.storage.link import Link
+from relayer_sagas.storage import schema
+from relayer_sagas.storage.reports import queues, retention
+from relayer_sagas.storage.slot import Link
 from relayer_sagas.worker.supervisor import Vitals
 
 _STALL_SECONDS = 30.0  # a worker's own loop goes round four times a second

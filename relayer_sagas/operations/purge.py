@@ -7,17 +7,18 @@ from datetime import datetime
 
 from sqlalchemy.exc import IntegrityError
 
-from relayer_sagas.app import BaseRelayer
-from relayer_sagas.errors import ConfigurationError
+from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.operations import dead_letters
 from relayer_sagas.operations.records import DeadLetterFilter, Progress, PurgeReport
 from relayer_sagas.operations.sagas import all_of
-from relayer_sagas.sagas.kinds import DocumentKind, Kind
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.storage import dead_letter_search, inbox, queues, retention, saga_search
+from relayer_sagas.sagas.stores import DocumentKind, Kind
+from relayer_sagas.storage.queue import inbox
 from relayer_sagas.storage.records import subject_parts
-from relayer_sagas.storage.saga_search import Selection
-from relayer_sagas.storage.states import Identity
+from relayer_sagas.storage.reports import dead_letter_search, queues, retention, saga_search
+from relayer_sagas.storage.reports.saga_search import Selection
+from relayer_sagas.storage.state.states import Identity
 
 logger = logging.getLogger("relayer_sagas")
 

@@ -12,21 +12,21 @@ from sqlalchemy import inspect
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
-from relayer_sagas.app import BaseRelayer
-from relayer_sagas.durations import seconds
-from relayer_sagas.errors import MessageError, SagaNotFoundError
-from relayer_sagas.keys import key_parts, key_text
+from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.base.durations import seconds
+from relayer_sagas.base.errors import MessageError, SagaNotFoundError
+from relayer_sagas.messages.keys import key_parts, key_text
 from relayer_sagas.operations import waiting
 from relayer_sagas.operations.records import Page, Relation, SagaCounts, SagaDetail, SagaSummary
 from relayer_sagas.operations.values import ago, page_size, position, searchable
 from relayer_sagas.sagas.access import Sagas
-from relayer_sagas.sagas.kinds import DocumentKind, Kind, MappedKind
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.storage import saga_search
+from relayer_sagas.sagas.stores import DocumentKind, Kind, MappedKind
 from relayer_sagas.storage.connection import sqlstate
 from relayer_sagas.storage.records import subject_parts
-from relayer_sagas.storage.saga_search import Selection
-from relayer_sagas.storage.states import Identity
+from relayer_sagas.storage.reports import saga_search
+from relayer_sagas.storage.reports.saga_search import Selection
+from relayer_sagas.storage.state.states import Identity
 
 _OUR_COLUMNS = ("saga_version", "saga_status", "saga_updated_at", "saga_last_delivery")
 

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
-from relayer_sagas.errors import MessageError
+from relayer_sagas.base.errors import MessageError
 from relayer_sagas.storage.records import storable
 
 LARGEST_PAGE = 1000

@@ -9,9 +9,9 @@ from sqlalchemy import Connection
 from relayer_sagas.operations.records import Pending, Relation, Stage
 from relayer_sagas.operations.values import spell, without_traceback
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.storage import queues
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.records import subject_parts
+from relayer_sagas.storage.reports import queues
 
 _MOST = 200  # of each of dead letters, timeouts and other messages
 _LATE_SECONDS = 30  # a message that has been due this long suggests that no worker serves its consumer

@@ -5,25 +5,26 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from sqlalchemy.orm import Session
 
-from relayer_sagas.envelope import Envelope
-from relayer_sagas.errors import SagaNotFoundError, UnknownMessageError
-from relayer_sagas.keys import key_text
-from relayer_sagas.outcomes import Outcome
+from relayer_sagas.base.errors import SagaNotFoundError, UnknownMessageError
+from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery.send.sending import connection_of, sync_session_of
+from relayer_sagas.delivery.session import DeliverySession
+from relayer_sagas.delivery.unit_of_work import Then
+from relayer_sagas.messages.envelope import Envelope
+from relayer_sagas.messages.keys import key_text
 from relayer_sagas.sagas.compensation import Step
-from relayer_sagas.sagas.diagram_graph import SagaGraph
-from relayer_sagas.sagas.diagram_history import SAMPLE, observe
-from relayer_sagas.sagas.kinds import Kind
+from relayer_sagas.sagas.diagrams.graph import SagaGraph
+from relayer_sagas.sagas.diagrams.history import SAMPLE, observe
 from relayer_sagas.sagas.records import HistoryEntry, Role, Sent
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.sending import connection_of, sync_session_of
-from relayer_sagas.session import DeliverySession
-from relayer_sagas.storage import history, states, writes
+from relayer_sagas.sagas.stores import Kind
 from relayer_sagas.storage.engines import begin_immediate
+from relayer_sagas.storage.queue import writes
 from relayer_sagas.storage.records import Changed, Entry, storable
-from relayer_sagas.transaction import Then
+from relayer_sagas.storage.state import history, states
 
 if TYPE_CHECKING:
-    from relayer_sagas.app import BaseRelayer
+    from relayer_sagas.app.relayer import BaseRelayer
 
 State = TypeVar("State")
 

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import MetaData, Table
 from sqlalchemy.exc import SQLAlchemyError
 
-from relayer_sagas.consumer import Consumer
-from relayer_sagas.errors import ConfigurationError, MessageError
-from relayer_sagas.messages import MessageType
+from relayer_sagas.base.errors import ConfigurationError, MessageError
+from relayer_sagas.delivery.consumer import Consumer
+from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.sagas.dispatcher import SagaDispatcher
-from relayer_sagas.sagas.keeper import Keeper
-from relayer_sagas.sagas.kinds import Kind, MappedKind, kind_of
+from relayer_sagas.sagas.repository import Keeper
 from relayer_sagas.sagas.saga import overrides
+from relayer_sagas.sagas.stores import Kind, MappedKind, kind_of
 from relayer_sagas.sagas.tenants import filter_by_tenant
 
 if TYPE_CHECKING:
-    from relayer_sagas.app import BaseRelayer
+    from relayer_sagas.app.relayer import BaseRelayer
 
 
 class Catalog:

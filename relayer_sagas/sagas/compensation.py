@@ -7,22 +7,22 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection
 
-from relayer_sagas import telemetry
-from relayer_sagas.delivery import Delivery
-from relayer_sagas.envelope import Envelope, new_id
-from relayer_sagas.interruptions import Obsolete
-from relayer_sagas.messages import message, message_type
-from relayer_sagas.outcomes import Outcome
-from relayer_sagas.sagas.keeper import Keeper
+from relayer_sagas.base.interruptions import Obsolete
+from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery import telemetry
+from relayer_sagas.delivery.delivery import Delivery
+from relayer_sagas.delivery.unit_of_work import Then, Transaction
+from relayer_sagas.messages.declare import message, message_type
+from relayer_sagas.messages.envelope import Envelope, new_id
+from relayer_sagas.sagas.call import Visit
 from relayer_sagas.sagas.records import Role
+from relayer_sagas.sagas.repository import Keeper
 from relayer_sagas.sagas.saga import overrides
 from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sagas.tracking import Loaded
-from relayer_sagas.sagas.visit import Visit
-from relayer_sagas.storage import history
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.records import Entry, Row, subject_parts
-from relayer_sagas.transaction import Then, Transaction
+from relayer_sagas.storage.state import history
 
 if TYPE_CHECKING:
     from relayer_sagas.sagas.catalog import Catalog

@@ -6,22 +6,22 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy.orm import object_session
 from sqlalchemy.orm.attributes import instance_state
 
-from relayer_sagas.delivery import Delivery
-from relayer_sagas.errors import DeliveryError, MessageError, SagaNotFoundError
-from relayer_sagas.interruptions import DeadLetter, Obsolete
-from relayer_sagas.messages import message_types
-from relayer_sagas.outcomes import Outcome
+from relayer_sagas.base.errors import DeliveryError, MessageError, SagaNotFoundError
+from relayer_sagas.base.interruptions import DeadLetter, Obsolete
+from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery.delivery import Delivery
+from relayer_sagas.delivery.unit_of_work import ConflictError, Transaction
+from relayer_sagas.messages.declare import message_types
+from relayer_sagas.sagas.call import Visit
 from relayer_sagas.sagas.compensation import Compensator, Step
-from relayer_sagas.sagas.keeper import Keeper
-from relayer_sagas.sagas.kinds import DocumentKind, MappedKind
 from relayer_sagas.sagas.records import Role
+from relayer_sagas.sagas.repository import Keeper
 from relayer_sagas.sagas.saga import overrides, parameters_of
 from relayer_sagas.sagas.state import SagaStatus
+from relayer_sagas.sagas.stores import DocumentKind, MappedKind
 from relayer_sagas.sagas.tracking import Creating, Loaded
-from relayer_sagas.sagas.visit import Visit
-from relayer_sagas.storage import states, timeouts
 from relayer_sagas.storage.records import Cancelled, Row
-from relayer_sagas.transaction import ConflictError, Transaction
+from relayer_sagas.storage.state import states, timeouts
 
 if TYPE_CHECKING:
     from relayer_sagas.sagas.catalog import Catalog

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, PrivateAttr
 
-from relayer_sagas.errors import ConfigurationError
-from relayer_sagas.messages import check_version
+from relayer_sagas.base.errors import ConfigurationError
+from relayer_sagas.messages.declare import check_version
 from relayer_sagas.sagas.state import SagaStatus, Standing
 
 

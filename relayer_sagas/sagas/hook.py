@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 
 from sqlalchemy.orm.exc import StaleDataError
 
-from relayer_sagas.delivery import Delivery
-from relayer_sagas.envelope import Envelope
-from relayer_sagas.errors import ConfigurationError, DeliveryError, RelayerError
-from relayer_sagas.hooks import EnvelopeHook
-from relayer_sagas.messages import message_types
-from relayer_sagas.outcomes import Outcome
-from relayer_sagas.router import Outgoing
-from relayer_sagas.sagas.keeper import Keeper
-from relayer_sagas.sagas.kinds import DocumentKind, is_document
+from relayer_sagas.base.errors import ConfigurationError, DeliveryError, RelayerError
+from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery.delivery import Delivery
+from relayer_sagas.delivery.hooks import EnvelopeHook
+from relayer_sagas.delivery.send.router import Outgoing
+from relayer_sagas.delivery.unit_of_work import Transaction
+from relayer_sagas.messages.declare import message_types
+from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.sagas.records import Role
+from relayer_sagas.sagas.repository import Keeper
 from relayer_sagas.sagas.state import SagaStatus
+from relayer_sagas.sagas.stores import DocumentKind, is_document
 from relayer_sagas.sagas.tracking import Creating, Loaded, put_back
 from relayer_sagas.storage.records import Row, subject_parts
-from relayer_sagas.transaction import Transaction
 
 if TYPE_CHECKING:
     from relayer_sagas.sagas.catalog import Catalog

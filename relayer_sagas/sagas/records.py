@@ -7,8 +7,8 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from relayer_sagas.envelope import Envelope
-from relayer_sagas.outcomes import Outcome
+from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.sagas.state import SagaStatus
 
 

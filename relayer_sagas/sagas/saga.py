@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, get_args, get_origin
 
-from relayer_sagas.context import Context
-from relayer_sagas.errors import ConfigurationError
+from relayer_sagas.base.errors import ConfigurationError
+from relayer_sagas.delivery.context import Context
 
 if TYPE_CHECKING:
-    from relayer_sagas.context import BaseContext
+    from relayer_sagas.delivery.context import BaseContext
+    from relayer_sagas.sagas.call import Visit
     from relayer_sagas.sagas.documents import SagaDocument
     from relayer_sagas.sagas.state import SagaState
-    from relayer_sagas.sagas.visit import Visit
 
 State = TypeVar("State", bound="SagaState | SagaDocument")
 Messages = TypeVar("Messages")

@@ -3,7 +3,7 @@
 from sqlalchemy import event
 from sqlalchemy.orm import ORMExecuteState, with_loader_criteria
 
-from relayer_sagas.delivery import Delivery
+from relayer_sagas.delivery.delivery import Delivery
 from relayer_sagas.sagas.state import TenantSagaState
 
 _TENANT = "relayer_tenant"

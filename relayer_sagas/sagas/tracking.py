@@ -10,11 +10,11 @@ from sqlalchemy import ARRAY, JSON
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm.attributes import flag_modified, instance_state
 
-from relayer_sagas.errors import DeliveryError
-from relayer_sagas.sagas.kinds import Kind
+from relayer_sagas.base.errors import DeliveryError
+from relayer_sagas.delivery.unit_of_work import ConflictError, Transaction
+from relayer_sagas.sagas.stores import Kind
 from relayer_sagas.storage.connection import is_unique_violation
-from relayer_sagas.storage.updates import StateUpdate, take_update
-from relayer_sagas.transaction import ConflictError, Transaction
+from relayer_sagas.storage.postgres.fast.updates import StateUpdate, take_update
 
 
 class Loaded:

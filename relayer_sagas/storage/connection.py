@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from sqlalchemy import Connection, Engine, NestedTransaction, TextClause, event
 from sqlalchemy.engine import ExceptionContext
 
-from relayer_sagas.errors import DatabaseUnavailableError, DeliveryError, TimeLimitError
+from relayer_sagas.base.errors import DatabaseUnavailableError, DeliveryError, TimeLimitError
 
 # Connection errors; a standby after a failover; disk or connections used up; the server going down or starting.
 _OUTAGE_STATES = ("08", "25006", "53100", "53300", "57P0")

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import URL, Connection, Engine, func, select
 from sqlalchemy.orm import Session, sessionmaker
 
-from relayer_sagas.errors import ConfigurationError
+from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.storage import engines
 from relayer_sagas.storage.connection import watch_errors
 from relayer_sagas.storage.records import digest

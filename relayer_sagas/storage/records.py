@@ -8,7 +8,7 @@ from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
 
-from relayer_sagas.envelope import Envelope
+from relayer_sagas.messages.envelope import Envelope
 
 ENVELOPE_COLUMNS = (
     "message_id",

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from sqlalchemy import Connection, MetaData, Table, func, insert, inspect, select
 from sqlalchemy.schema import CreateSchema
 
-from relayer_sagas.errors import ConfigurationError
+from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.tables import SCHEMA_VERSION
 

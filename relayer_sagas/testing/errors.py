@@ -1,6 +1,6 @@
 """The test kit's error."""
 
-from relayer_sagas.errors import RelayerError
+from relayer_sagas.base.errors import RelayerError
 
 
 class HarnessError(RelayerError):

@@ -2,8 +2,8 @@
 
 from typing import Any, TypeVar
 
-from relayer_sagas.envelope import Envelope
-from relayer_sagas.errors import ConfigurationError
+from relayer_sagas.base.errors import ConfigurationError
+from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.testing.errors import HarnessError
 
 try:

@@ -6,8 +6,8 @@ from typing import Any
 
 from sqlalchemy import event
 
-from relayer_sagas.context import BaseContext
-from relayer_sagas.messages import MessageType
+from relayer_sagas.delivery.context import BaseContext
+from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.testing.errors import HarnessError
 
 

@@ -10,24 +10,24 @@ from typing import Any, Self, TypeVar, overload
 from sqlalchemy import URL, MetaData
 from sqlalchemy.orm import Session
 
-from relayer_sagas.app import BaseRelayer
-from relayer_sagas.dead_letters import DeadLetter, DeadLetters
-from relayer_sagas.durations import seconds
-from relayer_sagas.envelope import Envelope
-from relayer_sagas.errors import DecodeError, RelayerError
-from relayer_sagas.failures import GivenUpError
-from relayer_sagas.interruptions import Interruption
-from relayer_sagas.messages import message_types
-from relayer_sagas.outcomes import Outcome
+from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.base.durations import seconds
+from relayer_sagas.base.errors import DecodeError, RelayerError
+from relayer_sagas.base.interruptions import Interruption
+from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery.dead_letters import DeadLetter, DeadLetters
+from relayer_sagas.delivery.failure.policy import GivenUpError
+from relayer_sagas.delivery.unit_of_work import ConflictError
+from relayer_sagas.messages.declare import message_types
+from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.sagas.access import Sagas
 from relayer_sagas.sagas.records import HistoryEntry
-from relayer_sagas.storage import scratch
+from relayer_sagas.testing.database import scratch
 from relayer_sagas.testing.errors import HarnessError
+from relayer_sagas.testing.exploration.watching import Focus
 from relayer_sagas.testing.faults import Faults
 from relayer_sagas.testing.sandbox import Attempt, Sandbox, Send
 from relayer_sagas.testing.seeding import seed
-from relayer_sagas.testing.watching import Focus
-from relayer_sagas.transaction import ConflictError
 
 T = TypeVar("T")
 

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from relayer_sagas.consumer import Consumer
-from relayer_sagas.delivery import Delivery
-from relayer_sagas.envelope import Envelope
-from relayer_sagas.hooks import Hooks
-from relayer_sagas.messages import MessageType
-from relayer_sagas.router import Destination, Router
+from relayer_sagas.delivery.consumer import Consumer
+from relayer_sagas.delivery.delivery import Delivery
+from relayer_sagas.delivery.hooks import Hooks
+from relayer_sagas.delivery.send.router import Destination, Router
+from relayer_sagas.messages.declare import MessageType
+from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.storage.records import Row
 
 if TYPE_CHECKING:
-    from relayer_sagas.app import BaseRelayer
+    from relayer_sagas.app.relayer import BaseRelayer
 
 STUB = "(stub)"
 

@@ -11,20 +11,22 @@ from typing import Any, NamedTuple, TypeVar
 from sqlalchemy import URL, Engine, MetaData
 from sqlalchemy.orm import Session
 
-from relayer_sagas.app import BaseRelayer
-from relayer_sagas.consumer import Consumer
-from relayer_sagas.envelope import Envelope
-from relayer_sagas.errors import ConfigurationError
-from relayer_sagas.messages import MessageType
-from relayer_sagas.outcomes import Outcome
-from relayer_sagas.pipeline import DEFAULT_LEASE, Runner
-from relayer_sagas.router import Outgoing
-from relayer_sagas.sagas.kinds import MappedKind
+from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.base.errors import ConfigurationError
+from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery.consumer import Consumer
+from relayer_sagas.delivery.pipeline import DEFAULT_LEASE, Runner
+from relayer_sagas.delivery.send.router import Outgoing
+from relayer_sagas.messages.declare import MessageType
+from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.storage import engines, scratch, writes
+from relayer_sagas.sagas.stores import MappedKind
+from relayer_sagas.storage import engines
 from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.link import Link
+from relayer_sagas.storage.queue import writes
 from relayer_sagas.storage.records import Row, subject_of
+from relayer_sagas.storage.slot import Link
+from relayer_sagas.testing.database import scratch
 from relayer_sagas.testing.errors import HarnessError
 from relayer_sagas.testing.loop import Loop
 from relayer_sagas.testing.routing import STUB, LocalRouter, Stubs

@@ -5,14 +5,14 @@ from datetime import timedelta
 
 from sqlalchemy.orm import Session
 
-from relayer_sagas.durations import seconds
-from relayer_sagas.envelope import Envelope
-from relayer_sagas.keys import key_text
-from relayer_sagas.outcomes import Outcome
-from relayer_sagas.sagas.kinds import DocumentKind, Kind
+from relayer_sagas.base.durations import seconds
+from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.messages.envelope import Envelope
+from relayer_sagas.messages.keys import key_text
 from relayer_sagas.sagas.records import Role
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.storage import writes
+from relayer_sagas.sagas.stores import DocumentKind, Kind
+from relayer_sagas.storage.queue import writes
 from relayer_sagas.storage.records import Entry, Row, subject_parts
 from relayer_sagas.testing.errors import HarnessError
 from relayer_sagas.testing.sandbox import Sandbox

@@ -11,9 +11,9 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
-from relayer_sagas.errors import ConfigurationError
-from relayer_sagas.failures import summary
-from relayer_sagas.runtime import Runtime
+from relayer_sagas.base.errors import ConfigurationError
+from relayer_sagas.base.runtime import Runtime
+from relayer_sagas.delivery.failure.policy import summary
 from relayer_sagas.transports.errors import BrokerUnavailableError
 from relayer_sagas.transports.protocol import Publisher, Subscription
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from relayer_sagas.errors import ConfigurationError, RelayerError
+from relayer_sagas.base.errors import ConfigurationError, RelayerError
 
 
 class BrokerUnavailableError(RelayerError):

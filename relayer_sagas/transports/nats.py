@@ -10,8 +10,8 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from relayer_sagas.envelope import Envelope
-from relayer_sagas.errors import ConfigurationError
+from relayer_sagas.base.errors import ConfigurationError
+from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.transports.errors import (
     BrokerUnavailableError,
     MessageRefusedError,

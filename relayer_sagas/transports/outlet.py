@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from relayer_sagas.runtime import Runtime
+from relayer_sagas.base.runtime import Runtime
 from relayer_sagas.storage.records import Row
 from relayer_sagas.transports.connector import Connector
 from relayer_sagas.transports.errors import BrokerUnavailableError

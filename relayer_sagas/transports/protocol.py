@@ -14,8 +14,8 @@ from datetime import timedelta
 from typing import ClassVar
 from urllib.parse import urlsplit
 
-from relayer_sagas.envelope import Envelope
-from relayer_sagas.errors import ConfigurationError
+from relayer_sagas.base.errors import ConfigurationError
+from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.transports.errors import BrokerUnavailableError
 from relayer_sagas.transports.wire import RawMessage, read_cloudevent
 

@@ -9,23 +9,23 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection
 
-from relayer_sagas import telemetry
-from relayer_sagas.envelope import Envelope
-from relayer_sagas.errors import ConfigurationError, RelayerError
-from relayer_sagas.failures import DEATHS_ALLOWED, FailurePolicy, Verdict, report, summary
-from relayer_sagas.hooks import EnvelopeHook, HookFailure, Hooks
-from relayer_sagas.interruptions import DeadLetter
-from relayer_sagas.messages import message_types
-from relayer_sagas.outcomes import Outcome
-from relayer_sagas.storage import dead_letters, lines, outbox, publications
-from relayer_sagas.storage.link import Link
+from relayer_sagas.base.errors import ConfigurationError, RelayerError
+from relayer_sagas.base.interruptions import DeadLetter
+from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery import telemetry
+from relayer_sagas.delivery.failure.policy import DEATHS_ALLOWED, FailurePolicy, Verdict, report, summary
+from relayer_sagas.delivery.hooks import EnvelopeHook, HookFailure, Hooks
+from relayer_sagas.messages.declare import message_types
+from relayer_sagas.messages.envelope import Envelope
+from relayer_sagas.storage.queue import dead_letters, order_groups, outbox, publications
 from relayer_sagas.storage.records import Row, digest
+from relayer_sagas.storage.slot import Link
 from relayer_sagas.transports.errors import BrokerUnavailableError
 from relayer_sagas.transports.outlet import Outlet
 from relayer_sagas.transports.protocol import Topic
 
 if TYPE_CHECKING:
-    from relayer_sagas.app import BaseRelayer
+    from relayer_sagas.app.relayer import BaseRelayer
 
 logger = logging.getLogger("relayer_sagas")
 
@@ -125,7 +125,7 @@ class Route:
                 now = database.now(connection)
                 published = [row for row in mine if errors[row] is None]
                 publications.remove(database, connection, published)
-                lines.advance(database, connection, sorted({row.line for row in published if row.line}), now)
+                order_groups.advance(database, connection, sorted({row.line for row in published if row.line}), now)
                 if unsent := [row for row in mine if isinstance(errors[row], BrokerUnavailableError)]:
                     outbox.release(database, connection, unsent)
                 verdicts = {

@@ -12,15 +12,15 @@ from functools import partial
 from hashlib import blake2b
 from time import monotonic
 
-from relayer_sagas.envelope import Envelope, new_id
-from relayer_sagas.errors import ConfigurationError, DatabaseUnavailableError, DecodeError
-from relayer_sagas.interruptions import DeadLetter
-from relayer_sagas.outcomes import Outcome
-from relayer_sagas.pipeline import Runner
-from relayer_sagas.runtime import name_of
-from relayer_sagas.storage import arrivals
-from relayer_sagas.storage.link import Link
+from relayer_sagas.base.errors import ConfigurationError, DatabaseUnavailableError, DecodeError
+from relayer_sagas.base.interruptions import DeadLetter
+from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.base.runtime import name_of
+from relayer_sagas.delivery.pipeline import Runner
+from relayer_sagas.messages.envelope import Envelope, new_id
+from relayer_sagas.storage.queue import arrivals
 from relayer_sagas.storage.records import Row
+from relayer_sagas.storage.slot import Link
 from relayer_sagas.transports.connector import Connector, in_background, wait_for
 from relayer_sagas.transports.errors import BrokerUnavailableError
 from relayer_sagas.transports.protocol import Queue, Subscription

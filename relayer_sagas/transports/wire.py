@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from urllib.parse import quote, unquote
 
-from relayer_sagas.envelope import Envelope
-from relayer_sagas.errors import DecodeError, MessageError
+from relayer_sagas.base.errors import DecodeError, MessageError
+from relayer_sagas.messages.envelope import Envelope
 
 CONTENT_TYPE = "application/json"
 

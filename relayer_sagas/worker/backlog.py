@@ -4,10 +4,10 @@ import threading
 from collections.abc import Mapping
 from time import monotonic
 
-from relayer_sagas.runtime import Event, Runtime
-from relayer_sagas.storage import claims
-from relayer_sagas.storage.link import Link
+from relayer_sagas.base.runtime import Event, Runtime
+from relayer_sagas.storage.queue import claims
 from relayer_sagas.storage.records import Row
+from relayer_sagas.storage.slot import Link
 from relayer_sagas.worker.settings import Processor
 
 # A claim is for about this much work, so that quick handlers share its cost and slow ones leave the rest to others.

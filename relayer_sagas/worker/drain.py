@@ -4,14 +4,14 @@ from contextlib import ExitStack, suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from relayer_sagas.errors import DatabaseUnavailableError
-from relayer_sagas.storage import claims, outbox
-from relayer_sagas.storage.link import Link
+from relayer_sagas.base.errors import DatabaseUnavailableError
+from relayer_sagas.storage.queue import claims, outbox
+from relayer_sagas.storage.slot import Link
 from relayer_sagas.worker.backlog import Backlog, subjects_of
 from relayer_sagas.worker.settings import Settings, choose_processors
 
 if TYPE_CHECKING:
-    from relayer_sagas.app import BaseRelayer
+    from relayer_sagas.app.relayer import BaseRelayer
 
 
 def drain(app: "BaseRelayer", settings: Settings | None = None) -> int:

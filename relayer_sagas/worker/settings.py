@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from sqlalchemy import QueuePool, StaticPool
 
-from relayer_sagas.durations import seconds
-from relayer_sagas.errors import ConfigurationError
-from relayer_sagas.outcomes import Outcome
+from relayer_sagas.base.durations import seconds
+from relayer_sagas.base.errors import ConfigurationError
+from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.engines import is_in_memory
-from relayer_sagas.storage.link import Link
 from relayer_sagas.storage.records import Row
+from relayer_sagas.storage.slot import Link
 
 if TYPE_CHECKING:
-    from relayer_sagas.app import BaseRelayer
+    from relayer_sagas.app.relayer import BaseRelayer
 
 
 class Processor(Protocol):

@@ -10,15 +10,15 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from relayer_sagas.errors import ConfigurationError, DatabaseUnavailableError, TimeLimitError
-from relayer_sagas.storage.link import Link
+from relayer_sagas.base.errors import ConfigurationError, DatabaseUnavailableError, TimeLimitError
+from relayer_sagas.storage.slot import Link
 from relayer_sagas.worker.backlog import Backlog
-from relayer_sagas.worker.lane import Lane, Work
+from relayer_sagas.worker.executor import Lane, Work
 from relayer_sagas.worker.settings import Settings, check_pool, choose_processors
 from relayer_sagas.worker.upkeep import Housekeeper, Listener
 
 if TYPE_CHECKING:
-    from relayer_sagas.app import BaseRelayer
+    from relayer_sagas.app.relayer import BaseRelayer
 
 logger = logging.getLogger("relayer_sagas")
 

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from relayer_sagas.runtime import Job
+from relayer_sagas.base.runtime import Job
 from relayer_sagas.worker.supervisor import Supervisor
 
 

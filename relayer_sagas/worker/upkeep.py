@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from relayer_sagas import telemetry
-from relayer_sagas.errors import DatabaseUnavailableError
-from relayer_sagas.storage import activity, inbox, notifications, outbox
+from relayer_sagas.base.errors import DatabaseUnavailableError
+from relayer_sagas.delivery import telemetry
 from relayer_sagas.storage.connection import WatchedConnection
-from relayer_sagas.storage.link import Link
+from relayer_sagas.storage.postgres import activity, notifications
+from relayer_sagas.storage.queue import inbox, outbox
+from relayer_sagas.storage.slot import Link
 
 if TYPE_CHECKING:
     from relayer_sagas.worker.supervisor import Supervisor

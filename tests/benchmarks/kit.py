@@ -9,7 +9,7 @@ from examples.checkout.messages import ChargeCard, OrderPlaced, ReleaseStock
 from examples.checkout.models import CheckoutState, Order, Product
 from examples.checkout.shop import create_app
 from relayer_sagas.testing import Harness, explore
-from tests.testing_kit import trips
+from tests.testing import trips
 
 HARNESS_TARGET, EXPLORE_TARGET = 0.05, 10.0
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from sqlalchemy import Engine, event
 
-from relayer_sagas.storage import inbox
-from relayer_sagas.storage.inbox import Admission
+from relayer_sagas.storage.queue import inbox
+from relayer_sagas.storage.queue.inbox import Admission
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ from pydantic.alias_generators import to_camel
 from typing_extensions import TypedDict
 
 from relayer_sagas import ConfigurationError, DecodeError, MessageError
-from relayer_sagas.codec import Codec
+from relayer_sagas.messages.codec import Codec
 
 
 class Colour(Enum):

@@ -11,7 +11,7 @@ from uuid import UUID
 import pytest
 
 from relayer_sagas import Envelope, MessageError, message
-from relayer_sagas.envelope import new_id
+from relayer_sagas.messages.envelope import new_id
 
 
 @message("pings", key="id", version=3)
@@ -119,7 +119,7 @@ def test_ids_sort_in_the_order_they_were_made():
 def test_forked_processes_do_not_share_their_randomness():
     script = """
 import os
-from relayer_sagas.envelope import new_id
+from relayer_sagas.messages.envelope import new_id
 new_id()
 for _ in range(4):
     if not os.fork():

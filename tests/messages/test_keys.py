@@ -8,7 +8,7 @@ import pytest
 from pydantic import RootModel, SecretStr
 
 from relayer_sagas import MessageError
-from relayer_sagas.keys import key_parts, key_text
+from relayer_sagas.messages.keys import key_parts, key_text
 
 ID = UUID("0193a0ff-aaaa-7bbb-8ccc-abcdefabcdef")
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from typing_extensions import TypeAliasType
 
 from relayer_sagas import ConfigurationError, Envelope, MessageError, message
-from relayer_sagas.messages import message_type, message_types
+from relayer_sagas.messages.declare import message_type, message_types
 
 
 @message("orders.placed", key="order_id", version=2)

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field, SecretStr
 
 from relayer_sagas import DecodeError, Envelope, MessageError
-from relayer_sagas.codec import Codec
-from relayer_sagas.keys import key_parts, key_text
-from relayer_sagas.upcasting import Upcasters
+from relayer_sagas.messages.codec import Codec
+from relayer_sagas.messages.keys import key_parts, key_text
+from relayer_sagas.messages.upcasting import Upcasters
 
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 

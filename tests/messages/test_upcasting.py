@@ -6,8 +6,8 @@ import pytest
 from pydantic import BaseModel, SecretStr
 
 from relayer_sagas import ConfigurationError, DecodeError, UnknownMessageError
-from relayer_sagas.codec import Codec
-from relayer_sagas.upcasting import Upcasters
+from relayer_sagas.messages.codec import Codec
+from relayer_sagas.messages.upcasting import Upcasters
 
 
 class Charge(BaseModel):

@@ -10,8 +10,8 @@ from xml.etree import ElementTree
 import pytest
 
 from relayer_sagas import Diagram
-from relayer_sagas.sagas.diagram_layout import Box, Edge, lay_out
-from relayer_sagas.sagas.diagram_svg import MOST_MOVES
+from relayer_sagas.sagas.diagrams.layout import Box, Edge, lay_out
+from relayer_sagas.sagas.diagrams.svg import MOST_MOVES
 from tests.sagas.test_diagram import PROCESS, Paid, Placed, declare
 
 SVG = "{http://www.w3.org/2000/svg}"

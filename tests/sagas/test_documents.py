@@ -1,4 +1,4 @@
-"""A document as the state of a `Saga`. `tests/hooks` has documents for plain handlers."""
+"""A document as the state of a `Saga`. `test_saga_hook.py` has documents for plain handlers."""
 
 import pytest
 from pydantic import Field

@@ -5,8 +5,8 @@ import pytest
 from sqlalchemy import select
 
 from relayer_sagas import Action, Envelope, Outcome
-from relayer_sagas.failures import FailurePolicy
-from relayer_sagas.interruptions import Postpone
+from relayer_sagas.base.interruptions import Postpone
+from relayer_sagas.delivery.failure.policy import FailurePolicy
 from relayer_sagas.storage.records import Row
 from tests.sagas.trips import (
     MINUTE,

@@ -12,8 +12,8 @@ from pydantic import BaseModel
 from sqlalchemy.orm.exc import StaleDataError
 
 from relayer_sagas import Action, Envelope, Outcome, Saga, message
-from relayer_sagas.storage.claims import claim_due
-from relayer_sagas.storage.link import Link
+from relayer_sagas.storage.queue.claims import claim_due
+from relayer_sagas.storage.slot import Link
 from tests.sagas.reference import RETRY_SECONDS, Job, Reference
 from tests.sagas.test_documents import Diary
 from tests.sagas.trips import SECOND, Clock, Note, Trip, collect_notes, serve

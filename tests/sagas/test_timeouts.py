@@ -8,8 +8,8 @@ from sqlalchemy import create_engine, event, make_url
 from sqlalchemy.orm.exc import StaleDataError
 
 from relayer_sagas import Action, MessageError, Outcome, Saga
-from relayer_sagas.storage.claims import claim_due
-from relayer_sagas.storage.link import Link
+from relayer_sagas.storage.queue.claims import claim_due
+from relayer_sagas.storage.slot import Link
 from tests.sagas.trips import (
     MINUTE,
     SECOND,

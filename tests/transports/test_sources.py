@@ -8,9 +8,9 @@ from datetime import timedelta
 import pytest
 
 from relayer_sagas import ConfigurationError, Envelope, Outcome, Relayer
-from relayer_sagas.storage import arrivals, inbox, outbox
-from relayer_sagas.storage.link import Link
+from relayer_sagas.storage.queue import arrivals, inbox, outbox
 from relayer_sagas.storage.records import Row
+from relayer_sagas.storage.slot import Link
 from relayer_sagas.transports.nats import Nats
 from tests.support.processes import wait_until
 from tests.support.proxy import Proxy

@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from relayer_sagas import Relayer
-from tests.pipeline.shop import Counting, Note, Ping, Pong, note_pong
+from tests.delivery.shop import Counting, Note, Ping, Pong, note_pong
 
 REPLIES = 200
 

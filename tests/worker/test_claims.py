@@ -5,7 +5,7 @@ from datetime import timedelta
 from sqlalchemy import event, func, select, update
 
 from relayer_sagas import Action, EnvelopeHook
-from tests.pipeline.shop import (
+from tests.delivery.shop import (
     HOUR,
     LONG_AGO,
     OUTBOX,

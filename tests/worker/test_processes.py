@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.pipeline.shop import Base, Order, Ping, Step, dead_letter, expire_claims, notes, outbox
+from tests.delivery.shop import Base, Order, Ping, Step, dead_letter, expire_claims, notes, outbox
 from tests.support.apps import SyncApp
 from tests.support.processes import wait_until
 from tests.worker.served import REPLIES, compose

@@ -8,7 +8,7 @@ import pytest
 from sqlalchemy import create_engine, text, update
 
 from relayer_sagas import ConfigurationError, Outcome
-from tests.pipeline.shop import (
+from tests.delivery.shop import (
     AT_ONCE,
     HOUR,
     INBOX,

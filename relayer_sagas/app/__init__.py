@@ -1,0 +1,1 @@
+"""Wiring the lower layers into an application. Import its names from `relayer_sagas`."""

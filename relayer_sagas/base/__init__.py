@@ -1,0 +1,1 @@
+"""Primitives that every layer shares. Internal."""

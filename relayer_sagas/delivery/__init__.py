@@ -1,0 +1,1 @@
+"""Applying one message once. It knows no saga, worker or broker. Internal."""

@@ -1,0 +1,143 @@
+"""What a handler or a saga is given beside its message."""
+
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, NoReturn
+
+from sqlalchemy.orm import Session
+
+from relayer_sagas.base import interruptions
+from relayer_sagas.base.durations import seconds
+from relayer_sagas.base.errors import DeliveryError
+from relayer_sagas.messages.envelope import Envelope
+
+if TYPE_CHECKING:
+    from relayer_sagas.delivery.delivery import Delivery, SagaControls
+
+
+class BaseContext:
+    """What `Context` and `AsyncContext` share. A context is good for one attempt, and does no I/O itself."""
+
+    __slots__ = ("_delivery",)
+
+    def __init__(self, delivery: "Delivery") -> None:
+        self._delivery = delivery
+
+    @property
+    def envelope(self) -> Envelope:
+        return self._delivery.envelope
+
+    @property
+    def now(self) -> datetime:
+        """When this attempt began, by the database's clock, in UTC."""
+        return self._delivery.transaction.now
+
+    @property
+    def attempt(self) -> int:
+        """From 1. Conflicts, outages and holds do not count."""
+        return self._delivery.row.attempts + 1
+
+    @property
+    def idempotency_key(self) -> str:
+        """For calls to outside services: the same across retries and replay, and distinct for each consumer."""
+        return self._delivery.idempotency_key
+
+    def send(
+        self,
+        message: object,
+        *,
+        id: str | None = None,
+        source: str = "relayer",
+        tenant: str | None = None,
+        correlation_id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        after: timedelta | None = None,
+        at: datetime | None = None,
+    ) -> str:
+        """Send a message if this delivery commits, and return its id. It inherits the tenant and the correlation id."""
+        delivery = self._delivery
+        outgoing = delivery.consumer.app._router.address(
+            message,
+            id=id,
+            source=source,
+            tenant=delivery.envelope.tenant if tenant is None else tenant,
+            correlation_id=delivery.correlation_id if correlation_id is None else correlation_id,
+            causation_id=delivery.envelope.id,
+            headers=headers,
+            after=after,
+            at=at,
+        )
+        delivery.add(outgoing.effects())
+        return outgoing.envelope.id
+
+    def retry(self, after: timedelta | None = None) -> NoReturn:
+        """Roll back and try again later, spending an attempt. By default the consumer's next delay applies."""
+        delay = None if after is None else seconds(after, "ctx.retry(after=)", error=DeliveryError)
+        self._interrupt(interruptions.Retry(delay))
+
+    def dead_letter(self, reason: str) -> NoReturn:
+        """Roll back and keep the message as a dead letter."""
+        self._interrupt(interruptions.DeadLetter(reason))
+
+    def discard(self, reason: str) -> NoReturn:
+        """Roll back and drop the message. It is logged and counted."""
+        self._interrupt(interruptions.Discard(reason))
+
+    def postpone(self) -> NoReturn:
+        """Roll back and hold the message until its saga next changes. It spends no attempt."""
+        self._interrupt(interruptions.Postpone())
+
+    @property
+    def is_new(self) -> bool:
+        """Whether this message starts the saga."""
+        return self._saga("is_new").is_new
+
+    @property
+    def reason(self) -> str | None:
+        """Why the saga was rejected, in `compensate` and `on_rejected`; otherwise None."""
+        return self._saga("reason").reason
+
+    @property
+    def was_applied(self) -> bool:
+        """In `compensate`, false for a message whose transition failed and was rolled back."""
+        return self._saga("was_applied").was_applied
+
+    def complete(self) -> None:
+        """End the saga when this transition commits. Its timeouts are cancelled."""
+        self._saga("complete()").complete()
+
+    def reject(self, reason: str) -> None:
+        """Let this transition commit, then compensate every applied message, newest first."""
+        self._saga("reject()").reject(reason)
+
+    def set_timeout(
+        self, name: str, message: object, *, after: timedelta | None = None, at: datetime | None = None
+    ) -> str:
+        """Have this saga get `message` later, in place of any earlier timeout of that name. Returns the id."""
+        return self._saga("set_timeout()").set_timeout(name, message, after, at)
+
+    def cancel_timeout(self, name: str) -> None:
+        """Once this commits, the timeout of that name, if there is one, never reaches the saga."""
+        self._saga("cancel_timeout()").cancel_timeout(name)
+
+    def _saga(self, member: str) -> "SagaControls":
+        saga = self._delivery.saga
+        if saga is None:
+            raise DeliveryError(f"ctx.{member} can be used only while a method of a Saga runs.")
+        return saga
+
+    def _interrupt(self, interruption: interruptions.Interruption) -> NoReturn:
+        self._delivery.add(())  # refuses a delivery that has ended
+        self._delivery.transaction.fail(interruption)
+
+
+class Context(BaseContext):
+    """One attempt at one message."""
+
+    __slots__ = ()
+
+    @property
+    def session(self) -> Session:
+        """What is written here commits with the message. Savepoints work; `commit`, `rollback` and `close` raise."""
+        self._delivery.used_session = True
+        return self._delivery.transaction.session

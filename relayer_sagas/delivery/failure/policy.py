@@ -1,0 +1,112 @@
+"""The failure policy: what a failed attempt means for its message. Deciding only; `recovery` carries it out."""
+
+import random
+import traceback
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from relayer_sagas.base import interruptions
+from relayer_sagas.base.errors import DecodeError, RelayerError, SagaNotFoundError
+from relayer_sagas.base.outcomes import Action, Outcome
+from relayer_sagas.storage.records import Row, storable
+
+CONFLICT_BUDGET = 10
+DEATHS_ALLOWED = 3
+
+# A held message is rechecked after as long as it has waited, within these bounds, so there is no counter to overflow.
+_RECHECK_SECONDS = (1.0, 60.0)
+
+_OUTCOMES = {
+    Action.DEAD_LETTER: Outcome.DEAD_LETTERED,
+    Action.DISCARD: Outcome.DISCARDED,
+    Action.REJECT: Outcome.REJECTED,
+}
+
+
+class GivenUpError(RelayerError):
+    """Stands in for an exception where a message was given up without one, as by `ctx.dead_letter`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    outcome: Outcome
+    error: BaseException
+    at: datetime | None = None  # when a retried or held message is due again
+
+
+@dataclass(frozen=True)
+class FailurePolicy:
+    delays: tuple[float, ...] = (0.1, 1.0, 10.0, 60.0, 600.0)
+    jitter: float = 0.0
+    rules: tuple[tuple[tuple[type[BaseException], ...], Action], ...] = ()
+    exhausted: Action = Action.DEAD_LETTER
+    holds_early: bool = False
+    hold_limit: float = 86_400.0
+    after_hold: Action = Action.DEAD_LETTER
+
+    @property
+    def actions(self) -> set[Action]:
+        return {self.exhausted, self.after_hold, *(action for _, action in self.rules)}
+
+    def judge(self, error: BaseException, row: Row, now: datetime) -> Verdict:
+        match error:
+            case interruptions.Duplicate():
+                return Verdict(Outcome.DUPLICATE, error)
+            case interruptions.Discard():
+                return Verdict(Outcome.DISCARDED, error)
+            case interruptions.DeadLetter():
+                return Verdict(Outcome.DEAD_LETTERED, error.__cause__ or _given_up(str(error), error))
+            case interruptions.Retry():
+                return self._retry(_given_up(str(error), error), row, now, error.after)
+            case interruptions.Postpone():
+                return self._hold(error, row, now)
+            case SagaNotFoundError() if self.holds_early and not self._has_own_rule(SagaNotFoundError):
+                return self._hold(error, row, now)
+            case DecodeError():
+                return Verdict(Outcome.DEAD_LETTERED, error)
+        action = next((action for kinds, action in self.rules if isinstance(error, kinds)), Action.RETRY)
+        return self._act(action, error, row, now)
+
+    def _has_own_rule(self, kind: type[BaseException]) -> bool:
+        return any(kind in kinds for kinds, _ in self.rules)
+
+    def _act(self, action: Action, error: BaseException, row: Row, now: datetime) -> Verdict:
+        return self._retry(error, row, now, None) if action is Action.RETRY else Verdict(_OUTCOMES[action], error)
+
+    def _retry(self, error: BaseException, row: Row, now: datetime, delay: float | None) -> Verdict:
+        if row.attempts >= len(self.delays):
+            return Verdict(_OUTCOMES[self.exhausted], error)
+        if delay is None:
+            delay = self.delays[row.attempts] * (1 + random.uniform(-self.jitter, self.jitter) if self.jitter else 1)
+        return Verdict(Outcome.RETRYING, error, now + timedelta(seconds=delay))
+
+    def _hold(self, error: BaseException, row: Row, now: datetime) -> Verdict:
+        since = row.held_since or now
+        until = since + timedelta(seconds=self.hold_limit)
+        if now < until:
+            wait = min(max((now - since).total_seconds(), _RECHECK_SECONDS[0]), _RECHECK_SECONDS[1])
+            return Verdict(Outcome.POSTPONED, error, min(now + timedelta(seconds=wait), until))
+        if isinstance(error, interruptions.Postpone):
+            error = _given_up(f"It was postponed for longer than its limit, {until - since}.", error)
+        return self._act(self.after_hold, error, row, now)
+
+
+def summary(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        text = "(its text could not be read)"
+    if not isinstance(error, GivenUpError | interruptions.Interruption):
+        text = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    return storable(text, 2000)
+
+
+def report(error: BaseException) -> str:
+    """The summary, then the traceback if there is one."""
+    if error.__traceback__ is None and error.__cause__ is None:
+        return summary(error)
+    return f"{summary(error)}\n\n{storable(''.join(traceback.format_exception(error)))}"
+
+
+def _given_up(text: str, interruption: BaseException) -> GivenUpError:
+    return GivenUpError(text).with_traceback(interruption.__traceback__)

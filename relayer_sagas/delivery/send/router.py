@@ -1,0 +1,135 @@
+"""From a message to its outbox rows: one for each consumer of its type, and each route."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Protocol
+
+from relayer_sagas.base.durations import schedule
+from relayer_sagas.base.errors import ConfigurationError, MessageError
+from relayer_sagas.delivery import telemetry
+from relayer_sagas.messages.declare import MessageType, message_type
+from relayer_sagas.messages.envelope import Envelope, new_id
+from relayer_sagas.storage.records import Row
+
+
+class Destination(Protocol):
+    def row_for(self, envelope: Envelope, key: str | None) -> Row: ...
+
+
+@dataclass(slots=True)
+class Outgoing:
+    """One send. It is buffered with its rows, so that history and tests see it even if it has none."""
+
+    envelope: Envelope
+    kind: MessageType
+    rows: list[Row]
+
+    def effects(self) -> list[object]:
+        return [self, *self.rows]
+
+
+class Router:
+    def __init__(self, max_body_size: int, max_headers_size: int) -> None:
+        for name, size in (("max_body_size", max_body_size), ("max_headers_size", max_headers_size)):
+            if type(size) is not int or size < 1:
+                raise ConfigurationError(f"{name} must be a positive number of bytes, not {size!r}.")
+        self.max_body_size = max_body_size
+        self.max_headers_size = max_headers_size
+        self.types: dict[str, MessageType] = {}  # every type that this application knows, by wire name
+        self.destinations: dict[str, list[Destination]] = {}
+
+    def learn(self, *kinds: MessageType) -> None:
+        known = dict(self.types)
+        for kind in kinds:
+            if (other := known.setdefault(kind.name, kind)) is not kind:
+                raise ConfigurationError(
+                    f"{other.cls.__qualname__} and {kind.cls.__qualname__} are both named {kind.name!r}. "
+                    "Give one of them another name in @message()."
+                )
+            kind.codec  # noqa: B018 - a class that cannot be carried is refused at set-up
+        self.types.update(known)
+
+    def subscribe(self, kind: MessageType, destination: Destination) -> None:
+        self.learn(kind)
+        self.destinations.setdefault(kind.name, []).append(destination)
+
+    def wrap(
+        self,
+        message: object,
+        *,
+        id: str | None = None,
+        source: str = "relayer",
+        tenant: str | None = None,
+        correlation_id: str | None = None,
+        causation_id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> tuple[MessageType, Envelope]:
+        kind = message_type(type(message))
+        body = kind.codec.encode(message)
+        envelope = Envelope(
+            new_id() if id is None else id,
+            kind.name,
+            body,
+            kind.version,
+            source,
+            correlation_id,
+            causation_id,
+            tenant,
+            telemetry.with_trace(headers),
+        )
+        self.check_size(envelope)
+        return kind, envelope
+
+    def address(
+        self,
+        message: object,
+        *,
+        id: str | None,
+        source: str,
+        tenant: str | None,
+        correlation_id: str | None,
+        causation_id: str | None,
+        headers: Mapping[str, str] | None,
+        after: timedelta | None,
+        at: datetime | None,
+    ) -> Outgoing:
+        kind, envelope = self.wrap(
+            message,
+            id=id,
+            source=source,
+            tenant=tenant,
+            correlation_id=correlation_id,
+            causation_id=causation_id,
+            headers=headers,
+        )
+        key = kind.key_of(message) if kind.key_fields else envelope.correlation_id
+        rows = [destination.row_for(envelope, key) for destination in self.destinations_of(kind)]
+        if after is not None or at is not None:
+            moment, delay = schedule(after, at)
+            for row in rows:
+                row.at, row.delay, row.line = moment, delay, None
+        return Outgoing(envelope, kind, rows)
+
+    def destinations_of(self, kind: MessageType) -> list[Destination]:
+        if destinations := self.destinations.get(kind.name):
+            return destinations
+        raise MessageError(
+            f"Nothing would receive {kind.cls.__name__} ({kind.name!r}). Build a consumer for it, with "
+            f"app.consumer(...).handler(...).build(), or publish it with app.route({kind.cls.__name__}, ...)."
+        )
+
+    def check_size(self, envelope: Envelope) -> None:
+        if len(envelope.body) > self.max_body_size:
+            raise MessageError(
+                f"The body of {envelope.type!r} is {len(envelope.body):,} bytes, over the limit of "
+                f"{self.max_body_size:,}. Send a reference to the data, or raise Relayer(max_body_size=)."
+            )
+        if envelope.headers:
+            size = len(json.dumps(envelope.headers, ensure_ascii=False).encode(errors="surrogatepass"))
+            if size > self.max_headers_size:
+                raise MessageError(
+                    f"The headers of {envelope.type!r} are {size:,} bytes, over the limit of "
+                    f"{self.max_headers_size:,}. Shorten them, or raise Relayer(max_headers_size=)."
+                )

@@ -1,0 +1,1 @@
+"""From objects to envelopes and back. Internal."""

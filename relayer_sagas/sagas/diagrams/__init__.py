@@ -1,0 +1,1 @@
+"""Drawing a saga's process, as declared and as observed."""

@@ -1,0 +1,168 @@
+"""The process as history shows it, laid over the declaration if there is one.
+
+History records messages, not steps. With no declaration, a step is named after the message that led to it. With one,
+each saga's messages are walked through the declared steps along the path with the fewest surprises.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from relayer_sagas.base.errors import ConfigurationError
+from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.sagas.diagrams.declaration import declared_by
+from relayer_sagas.sagas.diagrams.graph import FIXED_STEPS, START, Cause, Drift, Move, SagaGraph, Send, Step, steps_of
+from relayer_sagas.sagas.records import Role
+from relayer_sagas.sagas.state import SagaStatus
+from relayer_sagas.storage.reports import history_sample
+from relayer_sagas.storage.reports.history_sample import Mark, Sample
+
+if TYPE_CHECKING:
+    from relayer_sagas.app.relayer import BaseRelayer
+    from relayer_sagas.sagas.stores import Kind
+
+SAMPLE = 1000
+
+# What each surprise costs a path. Only their order of size matters.
+_UNDECLARED_MOVE, _UNDECLARED_SEND, _UNLIKELY_TARGET, _UNSEEN_SEND = 1000, 100, 10, 1
+
+
+class Hop(NamedTuple):
+    """What identifies a move."""
+
+    source: str
+    message: str
+    target: str
+    cause: Cause
+
+
+class Path(NamedTuple):
+    cost: int
+    step: str
+    before: "Path | None"
+
+
+def declared(app: "BaseRelayer", kind: "Kind") -> SagaGraph:
+    return declared_by(app._sagas.sagas_of(kind)).graph(kind.name)
+
+
+def observe(app: "BaseRelayer", kind: "Kind", sample: int = SAMPLE, *, use_declaration: bool = True) -> SagaGraph:
+    """The process of one kind of saga, from the history of at most `sample` of them."""
+    if type(sample) is not int or not 0 < sample <= 10**9:
+        raise ConfigurationError(f"sample must be a number of sagas from 1 to a billion, not {sample!r}.")
+    with app._transaction(write=False) as connection:
+        found = history_sample.of_kind(app._database, connection, kind.name, sample)
+    return overlay(declared(app, kind) if use_declaration else declared_by(()).graph(kind.name), found)
+
+
+def observe_one(app: "BaseRelayer", kind: "Kind", subject: str) -> SagaGraph:
+    """The way that one saga has come."""
+    with app._transaction(write=False) as connection:
+        found = history_sample.of_subjects(app._database, connection, [subject], SAMPLE)
+    return overlay(declared(app, kind), found)
+
+
+def overlay(declaration: SagaGraph, sample: Sample) -> SagaGraph:
+    walker = _Walker(declaration)
+    counts: Counter[Hop] = Counter()
+    resting: Counter[str] = Counter()
+    sent: dict[Hop, dict[str, None]] = {}
+    for trail, sagas in Counter(sample.trails).items():
+        for hop, mark in walker.walk(trail):
+            # Every applied message is offered to `compensate`. Most have nothing to undo, and are not worth a line.
+            if hop.cause is not Cause.COMPENSATE or mark.sent or hop in walker.moves:
+                counts[hop] += sagas
+                sent.setdefault(hop, {}).update(dict.fromkeys(mark.sent))
+        resting[hop.target if trail[-1].status == SagaStatus.ACTIVE else trail[-1].status] += sagas
+    compared = {move.cause for move in declaration.moves if sample.trails} - {Cause.ON_REJECTED}
+    moves = tuple(
+        _compare(hop, walker.moves.get(hop), counts[hop], list(sent.get(hop, ())), hop.cause in compared)
+        for hop in {**walker.moves, **counts}
+    )
+    if not sample.trails:
+        moves = declaration.moves
+    steps = tuple(Step(name, resting[name]) for name in dict.fromkeys([*steps_of(moves), *resting]))
+    return replace(declaration, steps=steps, moves=moves, sagas=len(sample.trails), is_sample=not sample.is_whole)
+
+
+def _compare(hop: Hop, declared: Move | None, count: int, sent: list[str], is_compared: bool) -> Move:
+    if not is_compared or declared is None:
+        return Move(*hop, tuple(map(Send, sent)), count, Drift.UNDECLARED if is_compared else None)
+    if not count:
+        return replace(declared, count=0, drift=Drift.UNSEEN)
+    expected = [send.type for send in declared.sends]
+    sends = [Send(name, None if name in sent else Drift.UNSEEN) for name in expected]
+    sends += [Send(name, Drift.UNDECLARED) for name in sent if name not in expected]
+    return replace(declared, sends=tuple(sends), count=count)
+
+
+class _Walker:
+    def __init__(self, declaration: SagaGraph) -> None:
+        self.moves = {Hop(move.source, move.message, move.target, move.cause): move for move in declaration.moves}
+        self._active = [step.name for step in declaration.steps if step.name not in FIXED_STEPS]
+        self._options: dict[tuple[str, Mark], list[tuple[str, int]]] = {}
+
+    def walk(self, trail: tuple[Mark, ...]) -> Iterator[tuple[Hop, Mark]]:
+        forward = [mark for mark in trail if _cause(mark) is Cause.TRANSITION]
+        targets = iter(self._likeliest(forward))
+        step = START
+        for mark in trail:
+            cause = _cause(mark)
+            if cause is not Cause.TRANSITION and step not in FIXED_STEPS[1:]:
+                # Rejecting from outside writes no entry; its first sign is a compensation.
+                if step != START and mark.status != SagaStatus.COMPLETED:
+                    yield Hop(step, "", SagaStatus.COMPENSATING.value, Cause.OUTSIDE), mark._replace(sent=())
+                step = SagaStatus.COMPENSATING.value
+            if cause is Cause.TRANSITION:
+                hop = Hop(step, mark.type, next(targets), cause)
+            elif cause is Cause.ON_REJECTED:
+                hop = Hop(SagaStatus.COMPENSATING.value, "", SagaStatus.REJECTED.value, cause)
+            else:
+                hop = Hop(mark.status, mark.type, mark.status, cause)
+            step = hop.target
+            yield hop, mark
+
+    def _likeliest(self, marks: list[Mark]) -> list[str]:
+        """The step after each message. One message may be declared to lead several ways; later ones tell which."""
+        paths = [Path(0, START, None)]
+        for mark in marks:
+            best: dict[str, Path] = {}
+            for path in paths:
+                for target, cost in self._targets(path.step, mark):
+                    if target not in best or path.cost + cost < best[target].cost:
+                        best[target] = Path(path.cost + cost, target, path)
+            cheapest = min(path.cost for path in best.values())
+            paths = [path for path in best.values() if path.cost < cheapest + _UNDECLARED_MOVE]
+        steps, path = [], min(paths, key=lambda each: each.cost)
+        while path.before is not None:
+            steps.append(path.step)
+            path = path.before
+        return steps[::-1]
+
+    def _targets(self, step: str, mark: Mark) -> list[tuple[str, int]]:
+        if (step, mark) not in self._options:
+            possible = [mark.status]
+            if mark.status == SagaStatus.ACTIVE:
+                possible = self._active or [f"after {mark.type}"]
+            costs = [(target, self._cost(step, mark, target)) for target in possible]
+            declared = [pair for pair in costs if Hop(step, mark.type, pair[0], Cause.TRANSITION) in self.moves]
+            self._options[step, mark] = declared or costs
+        return self._options[step, mark]
+
+    def _cost(self, step: str, mark: Mark, target: str) -> int:
+        if move := self.moves.get(Hop(step, mark.type, target, Cause.TRANSITION)):
+            expected, sent = {send.type for send in move.sends}, set(mark.sent)
+            return _UNDECLARED_SEND * bool(sent - expected) + _UNSEEN_SEND * bool(expected - sent)
+        # A message that sent nothing was probably ignored; one that did probably led where it leads from other steps.
+        is_usual = any((hop.message, hop.target) == (mark.type, target) for hop in self.moves)
+        is_likely = is_usual if mark.sent or step == START else target == step
+        return _UNDECLARED_MOVE + (0 if is_likely else _UNLIKELY_TARGET + (target != step))
+
+
+def _cause(mark: Mark) -> Cause:
+    if mark.role == Role.COMPENSATION:
+        return Cause.COMPENSATE
+    if mark.role == Role.REJECTION:
+        return Cause.ON_REJECTED
+    return Cause.ON_LATE if mark.outcome == Outcome.LATE else Cause.TRANSITION

@@ -1,0 +1,283 @@
+"""What differs between a mapped state and a document: how a key finds the row, and how the row holds the state."""
+
+import re
+from abc import ABC, abstractmethod
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any, TypeGuard
+from uuid import UUID
+
+from sqlalchemy import ARRAY, CHAR, JSON, NCHAR, Column, PickleType, Table, TypeDecorator, Uuid, inspect
+from sqlalchemy.orm import Mapper, Session, object_session
+from sqlalchemy.orm.attributes import instance_state
+
+from relayer_sagas.base.errors import ConfigurationError, DecodeError, DeliveryError, MessageError
+from relayer_sagas.messages.codec import Codec
+from relayer_sagas.messages.declare import MessageType
+from relayer_sagas.messages.keys import key_parts, key_text
+from relayer_sagas.messages.upcasting import Upcasters
+from relayer_sagas.sagas.state import SagaState, SagaStatus, Standing, TenantSagaState, XminSagaState
+from relayer_sagas.storage.database import Database
+from relayer_sagas.storage.records import subject_of, subject_parts
+from relayer_sagas.storage.state.documents import document_mapper
+from relayer_sagas.storage.state.states import Identity
+from relayer_sagas.storage.types import is_custom
+
+if TYPE_CHECKING:
+    from relayer_sagas.sagas.documents import SagaDocument
+
+_UUID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
+_LONGEST_NAME = 100
+
+
+class Kind(ABC):
+    """One state class. Its row is the versioned ORM object; its state is what saga code is given."""
+
+    version_attribute = "saga_version"
+    mutable_attributes: tuple[str, ...] = ()  # columns whose values can change in place, unseen by the ORM
+    custom_attributes: frozenset[str] = frozenset()  # those of them that are so only if they hold a container
+    is_tenanted = False  # whether a tenant is required
+
+    def __init__(self, cls: type, name: str) -> None:
+        if not (isinstance(name, str) and 0 < len(name) <= _LONGEST_NAME and name.isprintable()):
+            raise ConfigurationError(f"{cls.__name__}'s saga name must be 1 to {_LONGEST_NAME} printable characters.")
+        self.cls = cls
+        self.name = name
+
+    @abstractmethod
+    def mapper(self, database: Database) -> Mapper[Any]: ...
+
+    @abstractmethod
+    def locate(self, key: str, tenant: str | None) -> tuple[str, Identity]:
+        """The subject, which spells each key one way, and the primary key. Raises `MessageError` for a misfit."""
+
+    @abstractmethod
+    def subject_of(self, row: Any) -> str: ...
+
+    @abstractmethod
+    def state_of(self, row: Any) -> Any: ...
+
+    @abstractmethod
+    def new_row(self, state: Any, session: Session, database: Database, key: str | None, tenant: str | None) -> Any:
+        """The row for a state that `create` returned."""
+
+    @abstractmethod
+    def store(self, row: Any, state: Any) -> None:
+        """Bring the row up to date with the state."""
+
+    def identity_of(self, subject: str) -> Identity:
+        _, tenant, key = subject_parts(subject)
+        return self.locate(key, tenant)[1]
+
+    def key_values(self, row: Any) -> list[object]:
+        """The parts of the primary key that saga code can reach."""
+        return []
+
+    def lacks_key(self, state: Any) -> bool:
+        """Whether `create` left some of the key to a column's default."""
+        return False
+
+    def require_instance(self, state: object, method: str) -> None:
+        if not isinstance(state, self.cls):
+            raise DeliveryError(f"{method} must return a {self.cls.__name__} or None, not {type(state).__name__}.")
+
+
+class MappedKind(Kind):
+    def __init__(self, cls: type) -> None:
+        mapper: object = inspect(cls, raiseerr=False)
+        if not isinstance(mapper, Mapper):
+            raise ConfigurationError(
+                f"{cls.__name__} is not mapped. Declare it as 'class {cls.__name__}(SagaState, Base)', with a "
+                "__tablename__ and a primary key, or derive it from SagaDocument."
+            )
+        if not issubclass(cls, SagaState) or mapper.version_id_col is None:
+            raise ConfigurationError(
+                f"{cls.__name__} has no version column (version_id_col). Add the SagaState mixin, as in "
+                f"'class {cls.__name__}(SagaState, Base)', and leave its saga_version as it is."
+            )
+        table = mapper.base_mapper.local_table
+        if not isinstance(table, Table):
+            raise ConfigurationError(f"{cls.__name__} must be mapped to a table.")
+        super().__init__(cls, getattr(cls, "__saga_name__", table.name))
+        self.table: Table = table
+        self._mapper: Mapper[Any] = mapper
+        self.is_tenanted = issubclass(cls, TenantSagaState)
+        self.is_xmin = issubclass(cls, XminSagaState)
+        attribute_of: dict[object, str] = {column: name for name, column in mapper.columns.items()}
+        self.version_attribute = attribute_of.get(mapper.version_id_col, "saga_version")
+        self._identity = [mapper.get_property_by_column(column).key for column in mapper.primary_key]
+        self._tenant_index = self._identity.index("tenant_id") if self.is_tenanted else None
+        self._key = [name for index, name in enumerate(self._identity) if index != self._tenant_index]
+        if not self._key:
+            raise ConfigurationError(f"{cls.__name__} needs a primary key column of its own, beside tenant_id.")
+        self._key_types = [_key_type(mapper.columns[name]) for name in self._key]
+        columns = [pair for each in mapper.self_and_descendants for pair in each.columns.items()]
+        mutable = {name for name, column in columns if _is_mutable(column.type)}
+        self.custom_attributes = frozenset(name for name, column in columns if is_custom(column.type)) - mutable
+        self.mutable_attributes = tuple(mutable | self.custom_attributes)
+
+    def mapper(self, database: Database) -> Mapper[Any]:
+        return self._mapper
+
+    def locate(self, key: str, tenant: str | None) -> tuple[str, Identity]:
+        parts = key_parts(key, self._key_types)
+        if self._tenant_index is None:
+            return subject_of(self.name, None, key_text(parts)), parts
+        index = self._tenant_index
+        identity = (*parts[:index], self.require_tenant(tenant), *parts[index:])
+        return subject_of(self.name, tenant, key_text(parts)), identity
+
+    def key_values(self, row: Any) -> list[object]:
+        return [getattr(row, name) for name in self._identity]
+
+    def lacks_key(self, state: Any) -> bool:
+        return any(getattr(state, name) is None for name in self._key)
+
+    def check_key(self, message: MessageType) -> None:
+        """Refuse a message whose key the default `load` could never look up."""
+        if message.key_fields and len(message.key_fields) != len(self._key):
+            aside = " Leave tenant_id out: it comes from the envelope." if self.is_tenanted else ""
+            raise ConfigurationError(
+                f"The key of {message.cls.__name__} is ({', '.join(message.key_fields)}), but the primary key of "
+                f"{self.cls.__name__} is ({', '.join(self._key)}). Name one field for each column in @message(key=), "
+                f"or override load.{aside}"
+            )
+
+    def require_tenant(self, tenant: str | None) -> str:
+        if tenant is None:
+            raise MessageError(f"{self.cls.__name__} is a TenantSagaState, but no tenant was given. Pass tenant=.")
+        return tenant
+
+    def subject_of(self, row: Any) -> str:
+        key = key_text([getattr(row, name) for name in self._key])
+        return self.locate(key, row.tenant_id if self.is_tenanted else None)[0]
+
+    def state_of(self, row: Any) -> Any:
+        return row
+
+    def new_row(self, state: Any, session: Session, database: Database, key: str | None, tenant: str | None) -> Any:
+        if object_session(state) not in (None, session) or instance_state(state).detached:
+            raise DeliveryError(f"create returned a {self.cls.__name__} from another session. Return a new instance.")
+        if self.is_tenanted:
+            if state.tenant_id not in (None, tenant):
+                raise DeliveryError(f"create set tenant_id to {state.tenant_id!r}, but the tenant is {tenant!r}.")
+            state.tenant_id = tenant
+        if not instance_state(state).has_identity:
+            _apply_defaults(state)
+        for name in self._key:
+            if getattr(state, name) is None:
+                raise DeliveryError(f"create left {self.cls.__name__}.{name}, its primary key, unset. Set it there.")
+        return state
+
+    def store(self, row: Any, state: Any) -> None:
+        pass
+
+
+class DocumentKind(Kind):
+    def __init__(self, cls: "type[SagaDocument]", upcasters: Upcasters) -> None:
+        if cls.__saga_name__ is None:
+            raise ConfigurationError(
+                f"{cls.__name__} has no name. Write 'class {cls.__name__}(SagaDocument, name=...)'."
+            )
+        super().__init__(cls, cls.__saga_name__)
+        self.version = cls.__saga_body_version__
+        self.codec = Codec(cls)
+        self._upcasters = upcasters
+
+    def mapper(self, database: Database) -> Mapper[Any]:
+        return document_mapper(database.tables)
+
+    def locate(self, key: str, tenant: str | None) -> tuple[str, Identity]:
+        key = key.lower() if _UUID.fullmatch(key) else key
+        return subject_of(self.name, tenant, key), (self.name, tenant or "", key)
+
+    def subject_of(self, row: Any) -> str:
+        return subject_of(self.name, row.tenant, row.key)
+
+    def state_of(self, row: Any) -> "SagaDocument":
+        """`row` is anything with the documents table's columns as attributes."""
+        try:
+            document = self._upcasters.decode(
+                self.codec, self.name, row.body, stored=row.body_version, current=self.version
+            )
+        except DecodeError as error:
+            raise DecodeError(f"The stored {self.name!r} document {row.key!r} cannot be read. {error}") from error
+        document._standing = Standing(row.saga_version, SagaStatus(row.saga_status), row.saga_updated_at)
+        return document
+
+    def new_row(self, state: Any, session: Session, database: Database, key: str | None, tenant: str | None) -> Any:
+        if key is None:
+            raise DeliveryError(
+                f"A {self.cls.__name__} is stored under its message's key, and this has none. "
+                "Declare key= in @message(), or send it with a correlation_id."
+            )
+        row = self.mapper(database).class_()
+        row.name, row.tenant, row.key = self.locate(key, tenant)[1]
+        self.store(row, state)
+        return row
+
+    def store(self, row: Any, state: Any) -> None:
+        row.body, row.body_version = self.codec.encode(state), self.version
+
+
+def is_document(cls: object) -> "TypeGuard[type[SagaDocument]]":
+    """Asked without importing `SagaDocument`, which sets up pydantic's models for programs that may use none."""
+    return isinstance(cls, type) and hasattr(cls, "__saga_body_version__")
+
+
+def kind_of(cls: object, upcasters: Upcasters) -> Kind:
+    if not isinstance(cls, type):
+        raise ConfigurationError(f"A saga's state must be a class, not {cls!r}.")
+    return DocumentKind(cls, upcasters) if is_document(cls) else MappedKind(cls)
+
+
+class _UuidText:
+    """Reads the key of a `Uuid(as_uuid=False)` column."""
+
+    def __new__(cls, text: str) -> Any:
+        return str(UUID(text))
+
+
+class _Unpadded:
+    """Reads the key of a `CHAR` column, which PostgreSQL gives back padded with blanks."""
+
+    def __new__(cls, text: str) -> Any:
+        return text.rstrip(" ")
+
+
+def _key_type(column: Any) -> type | None:
+    if isinstance(column.type, CHAR | NCHAR):
+        return _Unpadded
+    if isinstance(column.type, Uuid) and not column.type.as_uuid:
+        return _UuidText
+    for candidate in (column.type, getattr(column.type, "impl_instance", column.type)):
+        try:
+            python_type: type = candidate.python_type
+        except NotImplementedError:
+            continue
+        if python_type is not object:
+            return python_type
+    return None
+
+
+def _is_mutable(column_type: object) -> bool:
+    if isinstance(column_type, JSON | ARRAY | PickleType) or type(column_type).__name__ == "HSTORE":
+        return True
+    variants = getattr(column_type, "_variant_mapping", {}).values()
+    inner = [column_type.impl_instance] if isinstance(column_type, TypeDecorator) else []
+    return any(_is_mutable(each) for each in (*inner, *variants))
+
+
+def _apply_defaults(state: Any) -> None:
+    """The ORM applies these only as it inserts, and flushing for that would cost the first message a version."""
+    values = state.__dict__
+    for name, column in instance_state(state).mapper.columns.items():
+        default: Any = column.default if isinstance(column, Column) else None
+        if default is None or values.get(name) is not None or (name in values and column.type.should_evaluate_none):
+            continue
+        if default.is_scalar:
+            setattr(state, name, deepcopy(default.arg))
+        elif default.is_callable:
+            try:
+                setattr(state, name, default.arg(None))
+            except AttributeError:
+                continue  # it reads the INSERT's context, so it has to wait for the INSERT

@@ -1,0 +1,1 @@
+"""Queries for operators. No delivery runs them."""

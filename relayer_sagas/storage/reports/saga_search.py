@@ -1,0 +1,148 @@
+"""Walking the table of one kind of saga in the order of its key, and reading or deleting history in bulk."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from types import SimpleNamespace
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Select, delete, func, inspect, literal, select, tuple_
+from sqlalchemy.orm import Mapper, Session, lazyload
+
+from relayer_sagas.storage.database import Database
+from relayer_sagas.storage.records import Entry
+from relayer_sagas.storage.reports.queues import STREAMED
+from relayer_sagas.storage.sql import columns
+from relayer_sagas.storage.state import history
+from relayer_sagas.storage.state.states import Identity
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some rows of a state's table."""
+
+    mapper: Mapper[Any]
+    conditions: tuple[ColumnElement[bool], ...] = ()
+
+    def having(self, attribute: str, *values: object) -> "Selection":
+        return self._where(self.mapper.columns[attribute].in_(values))
+
+    def changed_before(self, moment: datetime) -> "Selection":
+        return self._where(self.mapper.columns["saga_updated_at"] <= moment)
+
+    def among(self, identities: Sequence[Identity]) -> "Selection":
+        key = self.mapper.primary_key
+        if len(key) == 1:
+            return self._where(key[0].in_([identity[0] for identity in identities]))
+        return self._where(tuple_(*key).in_(identities))
+
+    def after(self, identity: Identity | None) -> "Selection":
+        if identity is None:
+            return self
+        key = self.mapper.primary_key
+        bound = [literal(value, column.type) for column, value in zip(key, identity, strict=True)]
+        return self._where(tuple_(*key) > tuple_(*bound))
+
+    def count_by_status(self, connection: Connection, statuses: Sequence[str]) -> list[int]:
+        # One pass with a counter for each: SQLite would sort the whole table to group it.
+        counts = [func.count().filter(self.mapper.columns["saga_status"] == status) for status in statuses]
+        query = select(*counts).select_from(self.mapper.local_table).where(*self.conditions)
+        return list(connection.execute(query).one())
+
+    def identities(self, connection: Connection, limit: int, *, lock: bool = False) -> list[Identity]:
+        query = self._ordered(*self.mapper.primary_key).limit(limit)
+        return [tuple(row) for row in connection.execute(query.with_for_update(skip_locked=True) if lock else query)]
+
+    def named(self, identity: Identity) -> SimpleNamespace:
+        """A primary key under the names of its attributes."""
+        names = (self.mapper.get_property_by_column(column).key for column in self.mapper.primary_key)
+        return SimpleNamespace(**dict(zip(names, identity, strict=True)))
+
+    def load(self, session: Session, limit: int) -> Sequence[Any]:
+        return session.scalars(self._ordered(self.mapper).options(lazyload("*")).limit(limit)).all()
+
+    def read(self, connection: Connection, limit: int) -> Iterator[Any]:
+        """The table's rows, streamed, with no ORM objects made."""
+        query = self._ordered(self.mapper.local_table).limit(limit)
+        with connection.execute(query, execution_options=STREAMED) as records:
+            yield from records
+
+    def delete(self, connection: Connection, limit: int) -> None:
+        if not self.mapper.relationships and len(list(self.mapper.self_and_descendants)) == 1:
+            connection.execute(delete(self.mapper.local_table).where(*self.conditions))  # type: ignore[arg-type]
+            return
+        # The ORM knows which other tables' rows go with these.
+        with Session(connection) as session:
+            for state in self.load(session, limit):
+                session.delete(state)
+            session.flush()
+
+    def _ordered(self, *what: Any) -> Select[Any]:
+        return select(*what).where(*self.conditions).order_by(*self.mapper.primary_key)
+
+    def _where(self, condition: ColumnElement[bool]) -> "Selection":
+        return replace(self, conditions=(*self.conditions, condition))
+
+
+def missing_columns(connection: Connection, table: Any) -> list[str] | None:
+    """The table's columns that the database lacks; None if it lacks the table."""
+    inspector, schema = inspect(connection), connection.schema_for_object(table)
+    if not inspector.has_table(table.name, schema):
+        return None
+    stored = {column["name"] for column in inspector.get_columns(table.name, schema)}
+    return [column.name for column in table.columns if column.name not in stored and not column.system]
+
+
+def count_other_documents(
+    database: Database, connection: Connection, names: Collection[str], statuses: Collection[str]
+) -> list[tuple[str, int, str]]:
+    """For each name but these: the name, how many documents, and one's key."""
+    table = database.tables.documents
+    query = select(table.c.name, func.count(), func.min(table.c.key)).group_by(table.c.name)
+    query = query.where(table.c.name.not_in(names), table.c.saga_status.in_(statuses))
+    return [(name, count, key) for name, count, key in connection.execute(query)]
+
+
+def newest_entries(
+    database: Database, connection: Connection, subject: str, before: int | None, limit: int
+) -> list[Entry]:
+    table = database.tables.history
+    query = select(*columns(table, history.COLUMNS)).where(table.c.subject == subject)
+    if before is not None:
+        query = query.where(table.c.seq < before)
+    return [
+        history.read_entry(record) for record in connection.execute(query.order_by(table.c.seq.desc()).limit(limit))
+    ]
+
+
+def read_entries(
+    database: Database, connection: Connection, subjects: Collection[str], role: str, outcomes: Collection[str]
+) -> Iterator[Entry]:
+    """These sagas' entries, streamed, without those whose undoing is already recorded."""
+    table = database.tables.history
+    step = table.alias("step")
+    undone = select(step.c.subject, step.c.causation_id).where(
+        step.c.subject.in_(subjects), step.c.role == "compensation"
+    )
+    is_needed = tuple_(table.c.subject, table.c.message_id).not_in(undone.where(step.c.causation_id.is_not(None)))
+    query = select(*columns(table, history.COLUMNS)).where(table.c.subject.in_(subjects), table.c.role == role)
+    query = query.where(table.c.outcome.in_(outcomes), is_needed)
+    with connection.execute(query, execution_options=STREAMED) as records:
+        yield from map(history.read_entry, records)
+
+
+def count_entries(database: Database, connection: Connection, subjects: Collection[str]) -> int:
+    table = database.tables.history
+    return connection.execute(select(func.count()).where(table.c.subject.in_(subjects))).scalar_one()
+
+
+def delete_entries(database: Database, connection: Connection, subjects: Collection[str]) -> int:
+    table = database.tables.history
+    return connection.execute(delete(table).where(table.c.subject.in_(subjects))).rowcount
+
+
+def read_one_snapshot(database: Database, connection: Connection) -> None:
+    """As a transaction's first statement: let all its reads see one moment."""
+    connection.exec_driver_sql(
+        "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ" if database.is_postgres else "SAVEPOINT s"
+    )

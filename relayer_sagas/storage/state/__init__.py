@@ -1,0 +1,1 @@
+"""Statements on sagas' states, history and timeouts that every database takes."""

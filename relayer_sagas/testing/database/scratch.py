@@ -1,0 +1,212 @@
+"""Throwaway databases for the test kit, and choosing by hand which outbox row runs next."""
+
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import (
+    URL,
+    Connection,
+    Engine,
+    Executable,
+    MetaData,
+    NullPool,
+    bindparam,
+    create_engine,
+    create_mock_engine,
+    event,
+    func,
+    insert,
+    or_,
+    select,
+    update,
+)
+from sqlalchemy.exc import CompileError, OperationalError
+from sqlalchemy.orm import Mapper, Session
+from sqlalchemy.schema import CreateSchema
+
+from relayer_sagas.base.errors import ConfigurationError
+from relayer_sagas.storage import engines
+from relayer_sagas.storage.connection import sqlstate
+from relayer_sagas.storage.database import Database, label_of
+from relayer_sagas.storage.queue import order_groups
+from relayer_sagas.storage.queue.outbox import new_claim
+from relayer_sagas.storage.records import ROW_COLUMNS, Row
+from relayer_sagas.storage.slot import Link
+from relayer_sagas.storage.sql import columns
+from relayer_sagas.storage.tables import SCHEMA_VERSION, Tables
+
+_LEASE = timedelta(seconds=10)
+_NOT_ALLOWED = "42501"
+_SPARE_DIALECTS: dict[bool, list[tuple[Any, Any]]] = {False: [], True: []}
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    row: Row
+    created_at: datetime
+    due_at: datetime | None
+
+
+@contextmanager
+def throwaway(url: URL | None, *, is_async: bool) -> Iterator[Engine]:
+    """An engine on a new, empty database, which is gone afterwards: SQLite, or one on the server of `url`."""
+    with ExitStack() as stack:
+        if url is None:
+            engine = engines.make_engine(engines.parse_url("sqlite://", is_async=is_async), is_async=is_async)
+            stack.callback(shutil.rmtree, Path(engine.url.database or "").parent, ignore_errors=True)
+            stack.enter_context(_with_compiled_statements(engine))
+        else:
+            # A whole database, since a schema would not contain a table or a query that names another schema.
+            name = f"relayer_test_{secrets.token_hex(8)}"
+            _administer(url, f"CREATE DATABASE {name}", is_async)
+            stack.callback(_administer, url, f"DROP DATABASE {name} WITH (FORCE)", is_async)
+            _administer(url, f"ALTER DATABASE {name} SET synchronous_commit = off", is_async)
+            _administer(url, f"ALTER DATABASE {name} SET datestyle = ISO", is_async)
+            engine = _postgres_engine(url.set(database=name), is_async)
+        stack.callback(engine.dispose)
+        yield engine
+
+
+@contextmanager
+def _with_compiled_statements(engine: Engine) -> Iterator[None]:
+    """Compiling is most of a short test's time, and what is compiled belongs to a dialect, so those are handed on."""
+    spares = _SPARE_DIALECTS[engine.dialect.is_async]
+    with suppress(IndexError):
+        engine.dialect, engine._compiled_cache = spares.pop()
+    yield
+    if engine.dialect.server_version_info:  # else it never connected, and is not ready for use
+        engine.dialect.dispatch._clear()
+        spares.append((engine.dialect, engine._compiled_cache))
+
+
+def sync_twin(engine: Engine) -> Engine:
+    """A blocking engine on the database of an async one."""
+    url = engines.parse_url(engine.url.set(drivername=engine.dialect.name), is_async=False)
+    twin = engines.make_engine(url, is_async=False)
+    twin.update_execution_options(**engine.get_execution_options())
+    if twin.dialect.name == "sqlite":
+        event.listen(twin, "connect", lambda connection, record: connection.execute("PRAGMA synchronous = OFF"))
+    return twin
+
+
+def _postgres_engine(url: URL, is_async: bool) -> Engine:
+    if not is_async:
+        return engines.make_engine(url, is_async=False)
+    from sqlalchemy.ext.asyncio import create_async_engine
+
+    # Unpooled: a connection belongs to one event loop, and the test's is not the harness's.
+    return create_async_engine(url, poolclass=NullPool).sync_engine
+
+
+def _administer(url: URL, sql: str, is_async: bool) -> None:
+    engine = _postgres_engine(url, True) if is_async else create_engine(url, poolclass=NullPool)
+    with Link(Database(engine, is_async=is_async)) as link:
+        try:
+            link.connect().execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql(sql)
+        except Exception as error:
+            if sqlstate(getattr(error, "orig", None)) != _NOT_ALLOWED:
+                raise
+            raise ConfigurationError(
+                f"The test kit works in a database of its own, which the role of {label_of(url)} may not create. "
+                "Allow it with ALTER ROLE ... CREATEDB."
+            ) from None
+
+
+def flatten_schemas(engine: Engine, metadatas: Iterable[MetaData]) -> None:
+    """SQLite has no schemas, so there all tables share one. Call it before the engine connects."""
+    tables = [table for metadata in metadatas for table in metadata.tables.values()]
+    if engine.dialect.name != "sqlite" or not any(table.schema for table in tables):
+        return
+    first: dict[str, Any] = {}
+    for table in tables:
+        if (other := first.setdefault(table.name, table)).schema != table.schema:
+            raise _needs_postgres(f"{other.fullname} and {table.fullname} differ only by their schema")
+    engine.update_execution_options(schema_translate_map={table.schema: None for table in tables if table.schema})
+
+
+def create_tables(database: Database, connection: Connection, metadatas: Iterable[MetaData]) -> None:
+    """Fill an empty database."""
+    tables, metadatas = database.tables, list(metadatas)
+    if database.is_postgres:
+        schemas = {table.schema for metadata in (tables.metadata, *metadatas) for table in metadata.tables.values()}
+        for schema in filter(None, schemas):
+            connection.execute(CreateSchema(schema, if_not_exists=True))
+        tables.metadata.create_all(connection, checkfirst=False)
+    else:
+        for sql in _sqlite_definitions(tables):
+            connection.exec_driver_sql(sql)
+    connection.execute(insert(tables.version), {"version": SCHEMA_VERSION, "compatible_from": SCHEMA_VERSION})
+    for index, metadata in enumerate(metadatas):
+        try:
+            metadata.create_all(connection, checkfirst=index > 0 or database.is_postgres)
+        except (CompileError, OperationalError) as error:
+            if database.is_postgres:
+                raise
+            raise _needs_postgres(str(error)) from error
+
+
+@cache
+def _sqlite_definitions(tables: Tables) -> list[str]:
+    found: list[str] = []
+
+    def record(ddl: Any, *parameters: Any) -> None:
+        found.append(str(ddl.compile(dialect=recorder.dialect)))
+
+    recorder: Any = create_mock_engine("sqlite://", record)
+    tables.metadata.create_all(recorder, checkfirst=False)
+    return found
+
+
+def _needs_postgres(why: str) -> ConfigurationError:
+    return ConfigurationError(f'These tables cannot be made on SQLite. Pass url="postgresql://...". The cause: {why}')
+
+
+def waiting(database: Database, connection: Connection) -> list[Waiting]:
+    """The whole outbox, in the order of sending."""
+    records = connection.execute(_statements(database.tables)["waiting"])
+    return [Waiting(Row.read(record), record[-2], record[-1]) for record in records]
+
+
+def with_status(session: Session, mapper: Mapper[Any], status: str) -> Sequence[Any]:
+    return session.scalars(select(mapper).where(mapper.c.saga_status == status)).unique().all()
+
+
+def next_due(database: Database, connection: Connection, after: datetime) -> datetime | None:
+    due: datetime | None = connection.scalar(_statements(database.tables)["next_due"], {"now": after})
+    return due
+
+
+def claim_oldest(database: Database, connection: Connection, now: datetime) -> Row | None:
+    """Of the rows that are due and may run, claim the one that was sent first."""
+    values = {"now": now, "claim": new_claim(), "claimed_until": now + _LEASE}
+    while record := connection.execute(_statements(database.tables)["claim_oldest"], values).first():
+        if heads := order_groups.keep_heads(database, connection, [Row.read(record)], now):
+            return heads[0]
+    return None
+
+
+def readdress(database: Database, connection: Connection, type: str, consumer: str) -> None:
+    """Give the waiting messages of one type to another consumer. What a saga sent to itself stays its own."""
+    outbox = database.tables.outbox
+    chosen = (outbox.c.type == type, outbox.c.timeout.is_(None), outbox.c.undo.is_(None))
+    connection.execute(update(outbox).where(*chosen).values(consumer=consumer, subject=None))
+
+
+@cache
+def _statements(tables: Tables) -> dict[str, Executable]:
+    outbox, due = tables.outbox, tables.outbox.alias("due")
+    row, now = columns(outbox, ROW_COLUMNS), bindparam("now", type_=outbox.c.due_at.type)
+    oldest = select(due.c.seq).where(due.c.due_at <= now, or_(due.c.claim.is_(None), due.c.claimed_until <= now))
+    oldest_seq = oldest.order_by(due.c.seq).limit(1).scalar_subquery()
+    return {
+        "waiting": select(*row, outbox.c.created_at, outbox.c.due_at).order_by(outbox.c.seq),
+        "next_due": select(func.min(outbox.c.due_at)).where(outbox.c.due_at > now),
+        "claim_oldest": update(outbox).where(outbox.c.seq == oldest_seq).returning(*row),
+    }

@@ -1,0 +1,1 @@
+"""Trying every order of a story."""

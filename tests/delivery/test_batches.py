@@ -1,0 +1,169 @@
+from collections import Counter
+from datetime import timedelta
+
+import pytest
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+from sqlalchemy import create_engine, event, select, text
+
+from relayer_sagas import ConfigurationError, Context, EnvelopeHook, Outcome, Relayer
+from relayer_sagas.worker.drain import drain
+from relayer_sagas.worker.settings import Settings
+from tests.delivery.accounts import Account, Act, Base, Ledger, Receipt, take_receipt
+from tests.support.apps import SyncApp
+
+DEEDS = [
+    "add",
+    "add",
+    "send",
+    "write",
+    "timer",
+    "cancel",
+    "complete",
+    "reject",
+    "fail",
+    "discard",
+    "overflow",
+    "follow",
+]
+STORED = {
+    "states": "SELECT id, total, trail, code, saga_version, saga_status FROM accounts ORDER BY id",
+    "lines": "SELECT * FROM lines ORDER BY number",
+    "history": "SELECT subject, body, role, outcome, status FROM relayer_history ORDER BY subject, seq",
+    "outbox": "SELECT consumer, body, attempts, timeout FROM relayer_outbox ORDER BY consumer, body, attempts",
+    "timeouts": "SELECT subject, name FROM relayer_timeouts ORDER BY subject",
+    "inbox": "SELECT message_id, pending IS NULL FROM relayer_inbox WHERE message_id LIKE 'm%' ORDER BY message_id",
+    "dead": "SELECT message_id, attempts, error_type FROM relayer_dead_letters ORDER BY message_id",
+}
+
+
+def stored_after(url, acts, size, interfere):
+    """`interfere` has another writer move every state's version on, once, between a load and its save."""
+    app, other = SyncApp(url), create_engine(url)
+    pending = [interfere] if interfere and not url.startswith("sqlite") else []
+
+    class Contended(Ledger):
+        def transition(self, account, act, ctx):
+            if pending and act.account == 0:
+                with other.begin() as connection:
+                    connection.execute(text("SET LOCAL lock_timeout = '5s'"))
+                    connection.execute(text("UPDATE accounts SET saga_version = saga_version + 100 WHERE id = 0"))
+                pending.clear()
+            super().transition(account, act, ctx)
+
+    app.consumer("ledger").saga(Contended()).retry([timedelta(days=1)]).batch(size).build()
+    app.consumer("receipts").handler(take_receipt).build()
+    app.create_tables()
+    for table in ("accounts", "lines", "outbox", "inbox", "history", "timeouts", "dead_letters"):
+        app.execute(f"DELETE FROM {table if table in Base.metadata.tables else 'relayer_' + table}")
+    app.execute("INSERT INTO accounts (id, total, trail) VALUES (0, 0, '')")
+    with app.session() as session, session.begin():
+        app.send(session, Act(account=0), id="m")
+        for number, (account, do, identity) in enumerate(acts):
+            app.send(session, Act(account=account, do=do, number=number), id=f"m{identity}")
+    drain(app, Settings.of(consumers=["ledger"]))
+    with app.session() as session:
+        stored = {name: session.execute(text(query)).all() for name, query in STORED.items()}
+    app.close()
+    other.dispose()
+    return stored
+
+
+@settings(max_examples=20, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck), database=None)
+@given(
+    acts=st.lists(st.tuples(st.integers(0, 4), st.sampled_from(DEEDS), st.integers(0, 40)), min_size=8, max_size=25),
+    size=st.sampled_from([3, 32]),
+    interfere=st.booleans(),
+)
+@example(acts=[(n % 3, do, n) for n, do in enumerate(DEEDS * 2)] + [(4, "add", 0)], size=32, interfere=True)
+def test_a_batch_stores_what_single_deliveries_would(url, acts, size, interfere):
+    assert stored_after(url, acts, size, interfere) == stored_after(url, acts, 1, interfere)
+
+
+def test_a_batch_shares_one_commit(app):
+    sessions = []
+
+    def note(receipt: Receipt, ctx: Context):
+        sessions.append(ctx.session)
+
+    app.consumer("receipts").handler(note).batch(4).build()
+    app.create_tables()
+    app.post(*(Receipt(number=number) for number in range(10)))
+    assert app.run_until_idle() == 10
+    assert list(Counter(sessions).values()) == [4, 4, 2]
+
+
+def test_the_one_that_fails_runs_once_and_costs_the_others_nothing(app):
+    runs, outcomes, abandoned = Counter(), {}, []
+
+    class Watch(EnvelopeHook):
+        def abandon_scope(self, envelope, ctx):
+            abandoned.append(envelope.id)
+
+    def handle(receipt: Receipt, ctx: Context):
+        runs[receipt.number, ctx.attempt] += 1
+        if receipt.number == 2:
+            raise ValueError("no")
+
+    builder = app.consumer("receipts").handler(handle).hook(Watch()).retry([]).batch(8)
+    builder.settle(lambda envelope, outcome: outcomes.update({envelope.id: outcome})).build()
+    app.create_tables()
+    ids = app.post(*(Receipt(number=number) for number in range(5)))
+    app.run_until_idle()
+    assert runs == {(0, 1): 2, (1, 1): 2, (2, 1): 1, (3, 1): 1, (4, 1): 1}
+    assert outcomes == dict.fromkeys(ids, Outcome.APPLIED) | {ids[2]: Outcome.DEAD_LETTERED}
+    assert abandoned == ids[:3]
+
+
+def test_a_bulk_update_refuses_a_value_that_is_too_long_instead_of_cutting_it(postgres_app):
+    app = postgres_app
+    app.consumer("ledger").saga(Ledger()).retry([]).batch(8).build()
+    app.create_tables()
+    for do in ("add", "overflow"):
+        app.post(*(Act(account=account, do=do) for account in range(3)))
+        app.run_until_idle()
+    assert app.scalars(select(Account.code)) == [None] * 3
+    assert len(app.dead_letters.find()) == 3
+
+
+@pytest.mark.parametrize("size", [1, 8])
+def test_a_state_with_mapper_events_is_saved_by_the_orm(postgres_url, size):
+    app, updated = SyncApp(postgres_url), []
+    app.consumer("ledger").saga(Ledger()).batch(size).build()
+    app.create_tables()
+
+    def note(mapper, connection, account):
+        updated.append(account.id)
+
+    event.listen(Account, "before_update", note)
+    try:
+        app.post(*(Act(account=account) for account in (1, 2, 1, 2)))
+        app.run_until_idle()
+    finally:
+        event.remove(Account, "before_update", note)
+        app.close()
+    assert updated == [1, 2]
+
+
+def test_the_statements_of_a_batch_do_not_grow_with_its_size(postgres_url):
+    app = SyncApp(postgres_url)
+    app.consumer("ledger").saga(Ledger()).batch(64).build()
+    app.create_tables()
+    app.post(*(Act(account=account) for account in range(60)))
+    app.run_until_idle()
+    statements, counts = [], []
+    event.listen(app.engine, "before_cursor_execute", lambda *details: statements.append(details[2]))
+    for size in (5, 60):
+        app.post(*(Act(account=account, number=account + 1) for account in range(size)))
+        statements.clear()
+        app.run_until_idle()
+        counts.append(sum(statement != "DISCARD PLANS" for statement in statements))  # that one goes by the clock
+    assert counts[0] == counts[1]
+    assert app.sagas.get(Account, 59).total == 60
+    app.close()
+
+
+@pytest.mark.parametrize("size", [0, -1, 1.5, True, 10_001])
+def test_a_batch_size_out_of_range_is_refused(size):
+    with pytest.raises(ConfigurationError, match="size must be from 1 to 10,000"):
+        Relayer("sqlite://").consumer("ledger").saga(Ledger()).batch(size).build()
