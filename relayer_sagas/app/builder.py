@@ -3,32 +3,32 @@
 import sys
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
-from relayer_sagas.app.assembly import Plan, assemble
+from relayer_sagas.app.spec import Draft, GivenHandler, GivenSaga, spec_of
+from relayer_sagas.app.wiring import HasWiring, bind, wiring_of
+from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.base.outcomes import Action, Outcome
 from relayer_sagas.delivery.context import BaseContext, Context
 from relayer_sagas.delivery.hooks import EnvelopeHook, HookFailure
-from relayer_sagas.delivery.pipeline import Pipeline, Runner
+from relayer_sagas.delivery.pipeline import NamedRunner, Pipeline
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.sagas.saga import Saga
-
-if TYPE_CHECKING:
-    from relayer_sagas.app.relayer import BaseRelayer
 
 SagaT = TypeVar("SagaT")
 ContextT = TypeVar("ContextT", bound=BaseContext)
 
 
 class BaseBuilder(Generic[SagaT, ContextT]):
-    def __init__(self, app: "BaseRelayer", name: str) -> None:
+    def __init__(self, app: HasWiring, name: str) -> None:
         self._app = app
-        self._plan = Plan(name)
-        app._unbuilt.append(self._plan)
+        self._draft = Draft(name)
+        self._is_built = False
+        wiring_of(app).registry.unbuilt[self] = name
 
     def saga(self, saga: SagaT) -> Self:
         """Add a saga. A consumer has one state type, and one saga class for each message type."""
-        return self._add("parts", ("saga", saga, None))
+        return self._add("parts", GivenSaga(saga))
 
     def handler(self, function: Callable[[Any, ContextT], object], *, transaction: bool = True) -> Self:
         """Add a function of `(message, ctx)`, for the types in its first annotation.
@@ -38,7 +38,7 @@ class BaseBuilder(Generic[SagaT, ContextT]):
         """
         # A postponed annotation may name a class that is local to the caller.
         local_names = dict(sys._getframe(1).f_locals)
-        return self._add("parts", ("handler" if transaction else "outside", function, local_names))
+        return self._add("parts", GivenHandler(function, local_names, is_outside=not transaction))
 
     def use(self, middleware: Callable[[Any, ContextT, Callable[[], Any]], object]) -> Self:
         """Wrap the handlers and sagas in `middleware(message, ctx, call_next)`. The first added is outermost."""
@@ -97,17 +97,27 @@ class BaseBuilder(Generic[SagaT, ContextT]):
         """Call `callback(envelope, outcome)` after each commit. Its errors are logged and change nothing."""
         return self._add("settle", callback)
 
-    def _build(self) -> Runner:
-        return assemble(self._app, self._plan)
+    def _build(self) -> NamedRunner:
+        app, draft = self._app, self._open_draft()
+        wiring = wiring_of(app)
+        wiring.registry.unbuilt.pop(self, None)
+        bind(spec_of(draft, wiring.environment.runtime), wiring)
+        self._is_built = True
+        return NamedRunner(draft.name, lambda: wiring_of(app).registry)
+
+    def _open_draft(self) -> Draft:
+        if self._is_built:
+            raise ConfigurationError(
+                f"The consumer {self._draft.name!r} is already built. Put .build() last, and once."
+            )
+        return self._draft
 
     def _add(self, name: str, value: object) -> Self:
-        self._plan.require_unbuilt()
-        getattr(self._plan, name).append(value)
+        getattr(self._open_draft(), name).append(value)
         return self
 
     def _set(self, **values: object) -> Self:
-        self._plan.require_unbuilt()
-        vars(self._plan).update(values)
+        vars(self._open_draft()).update(values)
         return self
 
 

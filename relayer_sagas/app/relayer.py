@@ -1,47 +1,41 @@
 """The application object: its database, its consumers and routes, and sending."""
 
-import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from sqlalchemy import URL, Engine
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
-from relayer_sagas.app.assembly import Plan
 from relayer_sagas.app.builder import ConsumerBuilder
+from relayer_sagas.app.wiring import HasWiring, Wiring
 from relayer_sagas.base.durations import seconds
-from relayer_sagas.base.errors import ConfigurationError, DatabaseUnavailableError
-from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.base.runtime import Runtime
-from relayer_sagas.delivery import telemetry
-from relayer_sagas.delivery.consumer import Consumer
 from relayer_sagas.delivery.context import BaseContext, Context
 from relayer_sagas.delivery.dead_letters import DeadLetters
-from relayer_sagas.delivery.delivery import Delivery
+from relayer_sagas.delivery.environment import Environment
 from relayer_sagas.delivery.hooks import EnvelopeHook, HookFailure
-from relayer_sagas.delivery.key_locks import Gate
+from relayer_sagas.delivery.key_locks import KeyLocks
+from relayer_sagas.delivery.registry import Registry
 from relayer_sagas.delivery.send import sending
 from relayer_sagas.delivery.send.router import Router
-from relayer_sagas.messages.upcasting import Upcaster, Upcasters
+from relayer_sagas.delivery.signals import Signals
+from relayer_sagas.messages.serializer import Serializer
+from relayer_sagas.messages.upcasting import Upcaster
 from relayer_sagas.sagas.access import Sagas
-from relayer_sagas.sagas.catalog import Catalog
+from relayer_sagas.sagas.catalog import SagaCatalog
+from relayer_sagas.sagas.stores import StateStores
 from relayer_sagas.storage import schema
-from relayer_sagas.storage.connection import WatchedConnection
 from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.postgres import notifications
-from relayer_sagas.storage.records import Row
-from relayer_sagas.storage.slot import Link
+from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.worker.drain import drain
-from relayer_sagas.worker.settings import Processor, Service, Settings
+from relayer_sagas.worker.settings import Settings
 from relayer_sagas.worker.supervisor import Supervisor
 from relayer_sagas.worker.threads import Worker
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
-
-logger = logging.getLogger("relayer_sagas")
 
 UpcasterT = TypeVar("UpcasterT", bound=Upcaster)
 
@@ -50,20 +44,14 @@ MAX_HEADERS_SIZE = 64 * 2**10
 INBOX_RETENTION = timedelta(days=7)
 
 
-class Observer(Protocol):
-    def committed(self, effects: Sequence[object]) -> None: ...
-    def settled(self, row: Row, outcome: Outcome, error: BaseException | None) -> None: ...
-
-
-class BaseRelayer:
-    """What `Relayer` and `AsyncRelayer` share: whatever does no I/O. Underscored members serve the whole package."""
-
-    _context_class: type[BaseContext]
+class BaseRelayer(HasWiring):
+    """What `Relayer` and `AsyncRelayer` share: whatever does no I/O."""
 
     def __init__(
         self,
         bind: str | URL | Engine | sessionmaker[Any],
         runtime: Runtime,
+        context_class: type[BaseContext],
         schema: str | None,
         max_body_size: int,
         max_headers_size: int,
@@ -75,21 +63,20 @@ class BaseRelayer:
             raise ConfigurationError(f"A schema's name must be 1 to 63 bytes of printable text, not {schema!r}.")
         if schema and "%" in schema:
             raise ConfigurationError(f"A schema's name cannot hold '%', as {schema!r} does. Choose another.")
-        self._runtime = runtime
-        self._schema = schema
-        self._database = Database(bind, schema=schema, is_async=runtime.is_async)
-        self._inbox_retention = timedelta(seconds=seconds(inbox_retention, "inbox_retention", positive=True))
-        self._router = Router(max_body_size, max_headers_size)
-        self._upcasters = Upcasters()
-        self._gate = Gate(runtime)
-        self._sagas = Catalog(self)
-        self._unbuilt: list[Plan] = []
-        self._consumers: dict[str, Consumer] = {}
-        self._processors: dict[str, Processor] = {}  # consumers and routes, by the name on their outbox rows
-        self._services: dict[str, list[Service]] = {}
-        self._session_setups: list[Callable[[Delivery], None]] = []
-        self._observers: list[Observer] = []
-        self._workers: tuple[Supervisor, ...] = ()  # those running in this process
+        database = Database(bind, schema=schema, is_async=runtime.is_async)
+        seconds(inbox_retention, "inbox_retention", positive=True)
+        serializer = Serializer(max_body_size, max_headers_size)
+        environment = Environment(
+            runtime,
+            database,
+            serializer,
+            Router(serializer),
+            Signals(),
+            KeyLocks(runtime),
+            context_class,
+            inbox_retention,
+        )
+        super().__init__(Wiring.of(environment, StateStores(serializer)))
 
     def send(
         self,
@@ -109,8 +96,8 @@ class BaseRelayer:
         Messages with the same `id`, `source` and `tenant` apply once. Raises `MessageError` for one that cannot be
         carried exactly, is too large, or has no consumer or route.
         """
-        target = sending.sync_session_of(session)
-        outgoing = self._router.address(
+        target, environment = sending.sync_session_of(session), self._wiring.environment
+        outgoing = environment.router.address(
             message,
             id=id,
             source=source,
@@ -121,14 +108,14 @@ class BaseRelayer:
             after=after,
             at=at,
         )
-        sending.buffer(self, target, outgoing.effects())
+        sending.buffer(environment.database, environment.signals, target, outgoing.effects())
         return outgoing.envelope.id
 
     def upcast(self, name: str, *, from_version: int = 1) -> Callable[[UpcasterT], UpcasterT]:
         """Mark a `dict -> dict` function that lifts a message's or a document's stored bodies by one version."""
 
         def register(function: UpcasterT) -> UpcasterT:
-            self._upcasters.add(name, from_version, function)
+            self._wiring.environment.serializer.upcasters.add(name, from_version, function)
             return function
 
         return register
@@ -144,59 +131,18 @@ class BaseRelayer:
         """Publish a message type, or a union, to `broker.topic(...)`: through the outbox, in order for each key."""
         from relayer_sagas.transports.routes import add_route
 
-        add_route(self, messages, topic, hooks, on_hook_failure)
+        add_route(self._registry(), messages, topic, hooks, on_hook_failure)
 
-    def _serve(self, processor: Processor, services: Iterable[Service] = ()) -> None:
-        self._processors[processor.name] = processor
-        self._services[processor.name] = list(services)
+    def _registry(self) -> Registry:
+        return self._wiring.registry
+
+    def _catalog(self) -> SagaCatalog:
+        return self._wiring.catalog
 
     def _create_tables(self) -> None:
-        self._sagas.check_dialect()
-        with Link(self._database) as link, link.transaction() as connection:
-            schema.create(self._database, connection, self._sagas.metadatas)
-
-    def _check_schema(self, link: Link) -> None:
-        database = link.database
-        if not database.is_checked:
-            with link.transaction(write=False) as connection:
-                schema.check(database, connection, self._sagas.tables)
-            database.is_checked = True
-
-    @contextmanager
-    def _transaction(self, *, write: bool = True) -> Iterator[WatchedConnection]:
-        with Link(self._database) as link:
-            self._check_schema(link)
-            with link.transaction(write=write) as connection:
-                yield connection
-
-    def _committed(self, effects: Sequence[object], due: Collection[str], link: Link | None = None) -> None:
-        """After a commit. `link` is given where the transaction itself did not notify other processes."""
-        for observer in self._observers:
-            observer.committed(effects)
-        if not due:
-            return
-        workers = self._workers
-        unserved = [name for name in due if not [worker for worker in workers if worker.hear(name)]]
-        if link is None or not unserved or not link.database.is_postgres:
-            return
-        if workers:
-            workers[0].announce(unserved)
-        elif link.notifies:
-            try:
-                with link.transaction() as connection:
-                    notifications.notify(link.database, connection, unserved)
-            except DatabaseUnavailableError as error:
-                logger.debug("Workers were not notified, and will find the message when they poll. %s", error)
-
-    def _expect(self, delay: float) -> None:
-        """A row falls due this many seconds from now."""
-        for worker in self._workers:
-            worker.expect(delay)
-
-    def _settled(self, row: Row, outcome: Outcome, error: BaseException | None) -> None:
-        telemetry.count_outcome(row, outcome, error)
-        for observer in self._observers:
-            observer.settled(row, outcome, error)
+        database = self._wiring.database
+        with ConnectionSlot(database) as slot, slot.transaction() as connection:
+            schema.create(database, connection, self._wiring.catalog.metadatas)
 
 
 class Relayer(BaseRelayer):
@@ -205,8 +151,6 @@ class Relayer(BaseRelayer):
     `bind` is a URL, an `Engine` or a `sessionmaker`. `schema` holds the library's tables on PostgreSQL.
     `inbox_retention` is how long a repeated message is known to be a duplicate.
     """
-
-    _context_class = Context
 
     def __init__(
         self,
@@ -217,13 +161,13 @@ class Relayer(BaseRelayer):
         max_headers_size: int = MAX_HEADERS_SIZE,
         inbox_retention: timedelta = INBOX_RETENTION,
     ) -> None:
-        super().__init__(bind, Runtime(), schema, max_body_size, max_headers_size, inbox_retention)
-        self.sagas = Sagas(self)
-        self.dead_letters = DeadLetters(self)
+        super().__init__(bind, Runtime(), Context, schema, max_body_size, max_headers_size, inbox_retention)
+        self.sagas = Sagas(self._catalog)
+        self.dead_letters = DeadLetters(self._registry)
 
     @property
     def engine(self) -> Engine:
-        return self._database.engine
+        return self._wiring.database.engine
 
     def consumer(self, name: str) -> ConsumerBuilder:
         """Begin a consumer; end with `.build()`. Its name is stored with its messages, so keep it stable."""
@@ -235,7 +179,7 @@ class Relayer(BaseRelayer):
 
     def run_until_idle(self) -> int:
         """Handle everything that is due, on this thread, without waiting. Returns the number of attempts."""
-        return drain(self)
+        return drain(self._registry())
 
     def worker(
         self,
@@ -250,8 +194,10 @@ class Relayer(BaseRelayer):
 
         `lease` is how long a dead worker's claims last. `stop_timeout` is how long a stop waits for running handlers.
         """
-        return Worker(Supervisor(self, Settings.of(concurrency, consumers, lease, poll_interval, stop_timeout)))
+        return Worker(
+            Supervisor(self._registry, Settings.of(concurrency, consumers, lease, poll_interval, stop_timeout))
+        )
 
     def close(self) -> None:
         """Close the connections of an engine that was made from a URL. Using the application opens new ones."""
-        self._database.close()
+        self._wiring.database.close()

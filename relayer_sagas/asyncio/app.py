@@ -16,9 +16,12 @@ from relayer_sagas.asyncio.saga import AsyncContext, AsyncSaga
 from relayer_sagas.asyncio.worker import AsyncWorker
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery.dead_letters import DeadLetters
-from relayer_sagas.delivery.pipeline import Runner
+from relayer_sagas.delivery.pipeline import NamedRunner
+from relayer_sagas.delivery.registry import Registry
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.sagas.access import Sagas
+from relayer_sagas.sagas.catalog import SagaCatalog
+from relayer_sagas.storage.compat import async_engine_of
 from relayer_sagas.worker.drain import drain
 from relayer_sagas.worker.settings import Settings
 from relayer_sagas.worker.supervisor import Supervisor
@@ -38,7 +41,7 @@ def awaited(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[An
 
 
 class AsyncSagas:
-    def __init__(self, app: BaseRelayer) -> None:
+    def __init__(self, app: Callable[[], SagaCatalog]) -> None:
         self._sync = Sagas(app)
 
     async def get(self, state: type[T], key: object, *, tenant: str | None = None) -> T | None:
@@ -56,7 +59,7 @@ class AsyncSagas:
 
 
 class AsyncDeadLetters:
-    def __init__(self, app: BaseRelayer) -> None:
+    def __init__(self, app: Callable[[], Registry]) -> None:
         self._sync = DeadLetters(app)
 
     find = awaited(DeadLetters.find)
@@ -68,7 +71,7 @@ class AsyncDeadLetters:
 class AsyncPipeline:
     """A built consumer."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: NamedRunner) -> None:
         self._runner = runner
 
     @property
@@ -89,8 +92,6 @@ class AsyncConsumerBuilder(BaseBuilder[AsyncSaga[Any, Any], AsyncContext]):
 class AsyncRelayer(BaseRelayer):
     """`Relayer` for asyncio. `bind` is a URL, an `AsyncEngine` or an `async_sessionmaker`."""
 
-    _context_class = AsyncContext
-
     def __init__(
         self,
         bind: str | URL | AsyncEngine | async_sessionmaker[Any],
@@ -101,19 +102,21 @@ class AsyncRelayer(BaseRelayer):
         inbox_retention: timedelta = INBOX_RETENTION,
     ) -> None:
         runtime = AsyncRuntime(bind.class_ if isinstance(bind, async_sessionmaker) else AsyncSession)
-        self._face: AsyncEngine | None = bind.kw.get("bind") if isinstance(bind, async_sessionmaker) else None
+        self._async_engine: AsyncEngine | None = bind.kw.get("bind") if isinstance(bind, async_sessionmaker) else None
         if isinstance(bind, AsyncEngine):
-            self._face = bind
-        super().__init__(_sync_face(bind), runtime, schema, max_body_size, max_headers_size, inbox_retention)
-        self.sagas = AsyncSagas(self)
-        self.dead_letters = AsyncDeadLetters(self)
+            self._async_engine = bind
+        super().__init__(
+            _sync_bind(bind), runtime, AsyncContext, schema, max_body_size, max_headers_size, inbox_retention
+        )
+        self.sagas = AsyncSagas(self._catalog)
+        self.dead_letters = AsyncDeadLetters(self._registry)
 
     @property
     def engine(self) -> AsyncEngine:
-        engine = self._database.engine
-        if self._face is None or self._face.sync_engine is not engine:
-            self._face = AsyncEngine._retrieve_proxy_for_target(engine)
-        return self._face
+        engine = self._wiring.database.engine
+        if self._async_engine is None or self._async_engine.sync_engine is not engine:
+            self._async_engine = async_engine_of(engine)
+        return self._async_engine
 
     def consumer(self, name: str) -> AsyncConsumerBuilder:
         """Begin a consumer; end with `.build()`. Its name is stored with its messages, so keep it stable."""
@@ -125,7 +128,7 @@ class AsyncRelayer(BaseRelayer):
 
     async def run_until_idle(self) -> int:
         """Handle everything that is due, on this task, without waiting. Returns the number of attempts."""
-        return await bridge(drain, self)
+        return await bridge(drain, self._registry())
 
     def worker(
         self,
@@ -137,17 +140,19 @@ class AsyncRelayer(BaseRelayer):
         stop_timeout: timedelta = Settings.STOP_TIMEOUT,
     ) -> AsyncWorker:
         """As `Relayer.worker`, with tasks for threads."""
-        return AsyncWorker(Supervisor(self, Settings.of(concurrency, consumers, lease, poll_interval, stop_timeout)))
+        return AsyncWorker(
+            Supervisor(self._registry, Settings.of(concurrency, consumers, lease, poll_interval, stop_timeout))
+        )
 
     async def close(self) -> None:
         """Close the connections of an engine that was made from a URL. Await it before the event loop ends."""
-        await bridge(self._database.close)
+        await bridge(self._wiring.database.close)
 
 
-def _sync_face(bind: Any) -> Any:
+def _sync_bind(bind: Any) -> Any:
     if not isinstance(bind, async_sessionmaker):
         return getattr(bind, "sync_engine", bind)
     options = dict(bind.kw)
-    options["bind"] = _sync_face(options.get("bind"))
-    options["binds"] = {key: _sync_face(engine) for key, engine in (options.get("binds") or {}).items()} or None
+    options["bind"] = _sync_bind(options.get("bind"))
+    options["binds"] = {key: _sync_bind(engine) for key, engine in (options.get("binds") or {}).items()} or None
     return sessionmaker(class_=options.pop("sync_session_class", None) or bind.class_.sync_session_class, **options)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import sqlalchemy.util
 from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
 from sqlalchemy.util import greenlet_spawn
 
 from relayer_sagas.base.errors import DeliveryError
@@ -74,7 +75,8 @@ class AsyncRuntime(Runtime):
             return task is None or task.cancelling() > 0
         return isinstance(error, KeyboardInterrupt | GeneratorExit) or type(error).__name__ == "GreenletExit"
 
-    def face(self, session: Any) -> Any:
+    def async_session(self, session: Session) -> AsyncSession:
+        """Around a delivery's session, of the application's own class."""
         return self._session_class(sync_session_class=lambda **options: session)  # type: ignore[arg-type]
 
 
@@ -85,13 +87,13 @@ async def _limited(awaitable: Awaitable[T], limit: Limit) -> T:
 
     def expire() -> None:
         nonlocal alarm
-        if limit.is_waiting_on_database() or monotonic() <= limit.deadline:
+        if limit.is_waiting_on_database() or monotonic() <= limit.at:
             alarm = loop.call_later(0.02, expire)
         else:
             timeout.reschedule(0)
 
     async with asyncio.timeout(None) as timeout:
-        alarm = loop.call_later(min(limit.deadline - monotonic(), 1e9), expire)
+        alarm = loop.call_later(min(limit.at - monotonic(), 1e9), expire)
         try:
             return await awaitable
         finally:

@@ -5,7 +5,7 @@ from typing import cast
 
 from sqlalchemy.ext.asyncio import AsyncSession
 
-from relayer_sagas.asyncio.runtime import bridge
+from relayer_sagas.asyncio.runtime import AsyncRuntime, bridge
 from relayer_sagas.delivery.context import BaseContext
 from relayer_sagas.sagas.saga import BaseSaga, Messages, State, load_by_key
 
@@ -13,16 +13,16 @@ from relayer_sagas.sagas.saga import BaseSaga, Messages, State, load_by_key
 class AsyncContext(BaseContext):
     """One attempt at one message. Only its session is awaited: sending and the other verbs do no I/O."""
 
-    __slots__ = ()
+    __slots__ = ("_async_session",)
 
     @property
     def session(self) -> AsyncSession:
         """What is written here commits with the message. Savepoints work; `commit`, `rollback` and `close` raise."""
         delivery = self._delivery
-        delivery.used_session, transaction = True, delivery.transaction
-        if transaction.face is None:
-            transaction.face = delivery.consumer.runtime.face(transaction.session)
-        return cast(AsyncSession, transaction.face)
+        delivery.used_session = True
+        if not hasattr(self, "_async_session"):
+            self._async_session = cast(AsyncRuntime, delivery.runtime).async_session(delivery.unit.session)
+        return self._async_session
 
 
 class AsyncSaga(BaseSaga[State, Messages]):

@@ -1,7 +1,7 @@
 """The worker of an `AsyncRelayer`."""
 
 import asyncio
-from collections.abc import Awaitable, Generator
+from collections.abc import Awaitable, Callable, Generator
 from typing import Any, Self
 
 from relayer_sagas.asyncio.runtime import bridge
@@ -23,7 +23,7 @@ class AsyncWorker:
     def stop(self) -> Awaitable[None]:
         """Ask it to stop. The result may be awaited, to wait until it has."""
         self._supervisor.stop()
-        return _Stopped(self)
+        return _Stopped(self._ended)
 
     async def __aenter__(self) -> Self:
         await bridge(self._supervisor.start)
@@ -39,8 +39,8 @@ class AsyncWorker:
 
 
 class _Stopped:
-    def __init__(self, worker: AsyncWorker) -> None:
-        self._worker = worker
+    def __init__(self, ended: Callable[[], Awaitable[None]]) -> None:
+        self._ended = ended
 
     def __await__(self) -> Generator[Any, None, None]:
-        return self._worker._ended().__await__()
+        return self._ended().__await__()

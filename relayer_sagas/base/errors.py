@@ -39,3 +39,7 @@ class TimeLimitError(RelayerError):
 
 class DatabaseUnavailableError(RelayerError):
     """The database cannot be reached or cannot take writes. No attempt was spent; do not acknowledge the message."""
+
+
+class GivenUpError(RelayerError):
+    """Stands in for an exception where a message was given up without one, as by `ctx.dead_letter`."""

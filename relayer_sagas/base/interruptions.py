@@ -15,7 +15,7 @@ class Retry(Interruption):
         return "The handler asked for a retry."
 
 
-class DeadLetter(Interruption):
+class DeadLetterRequested(Interruption):
     """Its `__cause__`, if it has one, is the error to report."""
 
 

@@ -29,7 +29,7 @@ class Job(Protocol):
 class Limit(Protocol):
     """What the time limit of a call to application code depends on."""
 
-    deadline: float
+    at: float  # by `monotonic`
 
     def is_waiting_on_database(self) -> bool: ...
 
@@ -76,10 +76,6 @@ class Runtime:
     def is_cancellation(self, error: BaseException) -> bool:
         """Whether this asks the caller to stop. Anything else, `SystemExit` too, is a failure of the attempt."""
         return isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread()
-
-    def face(self, session: Any) -> Any:
-        """The session as application code sees it."""
-        return session
 
 
 def name_of(function: object) -> str:

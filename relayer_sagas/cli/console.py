@@ -7,8 +7,9 @@ from ipaddress import ip_address
 import click
 
 from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.app.wiring import wiring_of
 from relayer_sagas.cli.loading import pass_app, run_blocking
-from relayer_sagas.operations import Operations
+from relayer_sagas.operations.api import BlockingOperations
 
 
 @click.command()
@@ -30,12 +31,13 @@ def console(app: BaseRelayer, host: str, port: int, other_hosts: tuple[str, ...]
         server = standalone.server(Console(app, authorize=door.authorize, read_only=read_only))
 
         def serve() -> None:
-            Operations._of_either(app).dead_letters(limit=1)  # a wrong URL or missing tables fail here, in one line
+            BlockingOperations(app).dead_letters(limit=1)  # a wrong URL or missing tables fail here, in one line
             # uvicorn passes a signal on once it has stopped, which by default would skip closing the connections.
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, server.handle_exit)
             door.invite()
             # An async application's connections belong to the loop that is already running.
-            app._runtime.call(server.serve if app._runtime.is_async else server.run, [listener])
+            runtime = wiring_of(app).environment.runtime
+            runtime.call(server.serve if runtime.is_async else server.run, [listener])
 
         run_blocking(app, serve)

@@ -3,12 +3,13 @@
 import click
 
 from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.app.wiring import Wiring, wiring_of
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.cli.loading import pass_app, run_blocking
-from relayer_sagas.operations.sagas import kinds_of
+from relayer_sagas.operations.sagas import stores_of
 from relayer_sagas.sagas.diagrams import history
 from relayer_sagas.sagas.diagrams.graph import SagaGraph
-from relayer_sagas.sagas.stores import Kind
+from relayer_sagas.sagas.stores import StateStore
 
 _FORMATS = {"mermaid": SagaGraph.mermaid, "dot": SagaGraph.dot, "svg": SagaGraph.svg}
 
@@ -34,34 +35,36 @@ def diagram(app: BaseRelayer, name: str | None, format_: str, declared: bool, ob
     """
     if declared and observed:
         raise click.UsageError("Give --declared or --observed, or neither to have both.")
-    kinds = _chosen(app, name)
-    if len(kinds) > 1 and format_ == "svg":
-        raise ConfigurationError(f"A picture shows one saga. Name one of: {_names(kinds)}.")
+    wiring = wiring_of(app)
+    stores = _chosen(wiring, name)
+    if len(stores) > 1 and format_ == "svg":
+        raise ConfigurationError(f"A picture shows one saga. Name one of: {_names(stores)}.")
     if declared:
-        graphs = [graph for kind in kinds if (graph := history.declared(app, kind)).is_declared]
+        graphs = [graph for store in stores if (graph := history.declared(wiring.catalog, store)).is_declared]
         if not graphs:
             raise ConfigurationError(
-                f"No diagram is declared for {_names(kinds)}. Set 'diagram = Diagram()...' on the Saga class, "
+                f"No diagram is declared for {_names(stores)}. Set 'diagram = Diagram()...' on the Saga class, "
                 "or leave out --declared to draw it from history."
             )
     else:
         graphs = run_blocking(
-            app, lambda: [history.observe(app, kind, sample, use_declaration=not observed) for kind in kinds]
+            app,
+            lambda: [history.observe(wiring.catalog, store, sample, use_declaration=not observed) for store in stores],
         )
     # As bytes, since all three formats are UTF-8 whatever the terminal's encoding is.
     click.echo("\n".join(map(_FORMATS[format_], graphs)).encode(), nl=False)
 
 
-def _chosen(app: BaseRelayer, name: str | None) -> list[Kind]:
-    kinds = kinds_of(app)
-    if not kinds:
+def _chosen(wiring: Wiring, name: str | None) -> list[StateStore]:
+    stores = stores_of(wiring)
+    if not stores:
         raise ConfigurationError("This application has no sagas, so there is no process to draw.")
     if name is None:
-        return kinds
-    if kind := app._sagas.named(name):
-        return [kind]
-    raise ConfigurationError(f"There is no saga named {name!r}. Name one of: {_names(kinds)}.")
+        return stores
+    if store := wiring.catalog.named(name):
+        return [store]
+    raise ConfigurationError(f"There is no saga named {name!r}. Name one of: {_names(stores)}.")
 
 
-def _names(kinds: list[Kind]) -> str:
-    return ", ".join(kind.name for kind in kinds)
+def _names(stores: list[StateStore]) -> str:
+    return ", ".join(store.name for store in stores)

@@ -13,6 +13,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import click
 
 from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.app.wiring import wiring_of
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.cli.errors import describe
 
@@ -78,10 +79,9 @@ def run_blocking(app: BaseRelayer, function: Callable[[], T]) -> T:
             return function()
         finally:
             # The application's own engine too: the process is ending, and aiosqlite's threads would keep it alive.
-            if app._database._engine is not None:
-                app._database._engine.dispose()
+            wiring_of(app).database.close(even_if_given=True)
 
-    if not app._runtime.is_async:
+    if not wiring_of(app).environment.runtime.is_async:
         return run()
     from relayer_sagas.asyncio.runtime import bridge
 

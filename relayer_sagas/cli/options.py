@@ -12,6 +12,7 @@ from relayer_sagas.app.relayer import BaseRelayer
 from relayer_sagas.cli.loading import pass_app, run_blocking
 from relayer_sagas.cli.output import TABLE_ROWS
 from relayer_sagas.operations import Operations
+from relayer_sagas.operations.api import BlockingOperations
 
 P = ParamSpec("P")
 
@@ -46,7 +47,7 @@ def pass_operations(command: Callable[Concatenate[Operations, P], None]) -> Call
 
     @wraps(command)
     def run(app: BaseRelayer, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        run_blocking(app, lambda: command(Operations._of_either(app), *args, **kwargs))
+        run_blocking(app, lambda: command(BlockingOperations(app), *args, **kwargs))
 
     return pass_app(run)
 

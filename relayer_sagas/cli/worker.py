@@ -14,6 +14,7 @@ from types import FrameType
 import click
 
 from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.app.wiring import wiring_of
 from relayer_sagas.base.durations import seconds
 from relayer_sagas.cli import fleet, probes
 from relayer_sagas.cli.errors import Failure
@@ -102,19 +103,19 @@ class _Single:
         self._is_draining = False
 
     def serve(self, app: BaseRelayer) -> None:
-        supervisor = Supervisor(app, self._settings)
-        _on_stop_signal(supervisor.stop, is_async=app._runtime.is_async)
+        supervisor = Supervisor(lambda: wiring_of(app).registry, self._settings)
+        _on_stop_signal(supervisor.stop, is_async=supervisor.runtime.is_async)
         supervisor.start()
         self._supervisor = supervisor
         supervisor.supervise()
 
     def drain(self, app: BaseRelayer) -> None:
         # An interruption rolls the running delivery back, and releases the claims.
-        task = asyncio.current_task() if app._runtime.is_async else None
+        task = asyncio.current_task() if wiring_of(app).environment.runtime.is_async else None
         _on_stop_signal(task.cancel if task else _interrupt, is_async=task is not None)
         self._is_draining = True
         try:
-            attempts = drain(app, self._settings)
+            attempts = drain(wiring_of(app).registry, self._settings)
         except (KeyboardInterrupt, asyncio.CancelledError):
             raise Failure("Stopped before the work was done.") from None
         click.echo(f"Idle after {counted(attempts, 'attempt')}.")

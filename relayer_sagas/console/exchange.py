@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.app.wiring import wiring_of
 from relayer_sagas.base.errors import MessageError
 from relayer_sagas.console import guard
 from relayer_sagas.console.rendering import render
@@ -67,7 +68,7 @@ class Exchange:
 
     async def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """Await the library's blocking code."""
-        if not self.app._runtime.is_async:
+        if not wiring_of(self.app).environment.runtime.is_async:
             return await run_in_threadpool(function, *arguments)
         from relayer_sagas.asyncio.runtime import bridge
 

@@ -8,10 +8,11 @@ from functools import partial
 from markupsafe import Markup
 from starlette.responses import RedirectResponse, Response
 
+from relayer_sagas.app.wiring import wiring_of
 from relayer_sagas.base.errors import MessageError, SagaNotFoundError
 from relayer_sagas.console.exchange import Exchange
 from relayer_sagas.operations import DeadLetterFilter, SagaId
-from relayer_sagas.operations.sagas import kind_named
+from relayer_sagas.operations.sagas import store_named
 from relayer_sagas.sagas.diagrams import history
 from relayer_sagas.sagas.diagrams.graph import SagaGraph
 from relayer_sagas.sagas.diagrams.svg import svg
@@ -73,8 +74,9 @@ async def sagas(exchange: Exchange) -> Response:
 async def saga(exchange: Exchange) -> Response:
     name, key, tenant = exchange.required("name"), exchange.required("key"), exchange.text("tenant")
     detail = await exchange.operations.saga(name, key, tenant=tenant, before=exchange.number("before"), limit=PAGE)
-    kind = kind_named(exchange.app, name)
-    way = await exchange.run(history.observe_one, exchange.app, kind, kind.locate(key, tenant)[0])
+    wiring = wiring_of(exchange.app)
+    store = store_named(wiring, name)
+    way = await exchange.run(history.observe_one, wiring.catalog, store, store.locate(key, tenant)[0])
     # Part of a history would put the saga in a step that it has since left.
     picture = Markup(svg(way, has_caption=False, is_one_saga=True)) if way.sagas and not way.is_sample else None
     return await exchange.page("saga", detail=detail, picture=picture)
@@ -83,16 +85,16 @@ async def saga(exchange: Exchange) -> Response:
 async def diagram(exchange: Exchange) -> Response:
     if (name := _saga_name(exchange)) is None:
         return await exchange.page("diagram", name=None)
-    app, format_ = exchange.app, exchange.text("format")
+    wiring, format_ = wiring_of(exchange.app), exchange.text("format")
     if format_ is not None and format_ not in _DOWNLOADS:
         raise MessageError(f"A diagram's format is one of {', '.join(_DOWNLOADS)}, not {format_!r:.80}.")
-    kind = kind_named(app, name)
+    store = store_named(wiring, name)
     observe = partial(history.observe, use_declaration=exchange.text("view") != "observed")
-    graph = await exchange.run(observe, app, kind)
+    graph = await exchange.run(observe, wiring.catalog, store)
     if format_ is not None:
         export, filename = _DOWNLOADS[format_]
         return _download(export(graph).encode(), filename)
-    has_declaration = history.declared(app, kind).is_declared
+    has_declaration = history.declared(wiring.catalog, store).is_declared
     picture = Markup(svg(graph, has_caption=False))
     return await exchange.page("diagram", name=name, graph=graph, picture=picture, has_declaration=has_declaration)
 
@@ -131,7 +133,7 @@ def filter_of(exchange: Exchange) -> DeadLetterFilter:
 
 def _saga_name(exchange: Exchange) -> str | None:
     name = exchange.text("name") or next(iter(exchange.operations.saga_names), None)
-    return name and kind_named(exchange.app, name).name
+    return name and store_named(wiring_of(exchange.app), name).name
 
 
 def _download(content: bytes, filename: str) -> Response:

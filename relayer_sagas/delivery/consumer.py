@@ -1,102 +1,130 @@
-"""A built consumer's settings, and what follows from them for one message."""
+"""A built consumer: its settings, what it does with each type of message, and what follows for one message."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from relayer_sagas.base.errors import RelayerError, UnknownMessageError
-from relayer_sagas.base.runtime import Runtime
-from relayer_sagas.delivery.delivery import Dispatcher, Owner
+from relayer_sagas.delivery.delivery import Delivery, StatefulHandler
+from relayer_sagas.delivery.environment import Environment
 from relayer_sagas.delivery.failure.policy import FailurePolicy
 from relayer_sagas.delivery.hooks import Hooks
-from relayer_sagas.delivery.unit_of_work import Transaction
+from relayer_sagas.delivery.unit_of_work import UnitOfWork
 from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.messages.envelope import Envelope
-from relayer_sagas.storage.records import Row, digest
+from relayer_sagas.storage.records import QueuedMessage, digest
 
-if TYPE_CHECKING:
-    from relayer_sagas.app.relayer import BaseRelayer
+
+class Dispatcher(Protocol):
+    """Something that a consumer hands messages to: a handler or a saga."""
+
+    def dispatch(self, delivery: Delivery) -> None: ...
 
 
 @dataclass(eq=False)
-class Consumer:
-    app: "BaseRelayer"
-    name: str
-    runtime: Runtime
+class Binding:
+    """What a consumer does with one type of message."""
+
+    kind: MessageType
+    outside: list[Dispatcher] = field(default_factory=list)  # handlers that run before the transaction
+    dispatchers: list[Dispatcher] = field(default_factory=list)
+    stateful: StatefulHandler | None = None
+    saga: Dispatcher | None = None  # the one dispatcher that takes what a saga sent to itself
+    reject: Callable[[Delivery, str], bool] | None = None  # rejects the failed message's saga; False if it has none
+    is_internal: bool = False  # only a saga sends it, to itself
+
+
+@dataclass(frozen=True)
+class ConsumerSettings:
     hooks: Hooks
     policy: FailurePolicy = field(default_factory=FailurePolicy)
-    # These four go by wire name.
-    types: dict[str, MessageType] = field(default_factory=dict)
-    outside: dict[str, list[Dispatcher]] = field(default_factory=dict)  # handlers that run before the transaction
-    dispatchers: dict[str, list[Dispatcher]] = field(default_factory=dict)
-    owners: dict[str, Owner] = field(default_factory=dict)
-    internal: set[str] = field(default_factory=set)  # wire names that only a saga sends, to itself
     middleware: tuple[Callable[..., Any], ...] = ()
     on_dead_letter: tuple[Callable[..., Any], ...] = ()
     settle: tuple[Callable[..., Any], ...] = ()
     time_limit: float = 300.0
     is_pessimistic: bool = False
     is_ordered: bool = False
-    keeps_history: bool = True
     batch_size: int = 1
-    sources: tuple[Any, ...] = ()
 
-    def row_for(self, envelope: Envelope, key: str | None) -> Row:
-        row = Row(envelope, self.name, key)
+
+@dataclass(eq=False)
+class Consumer:
+    name: str
+    environment: Environment
+    settings: ConsumerSettings
+    bindings: dict[str, Binding] = field(default_factory=dict)  # by wire name
+    first_stateful: StatefulHandler | None = None
+    skip_undo: Callable[[UnitOfWork, QueuedMessage], None] | None = None  # goes on with a compensation without a step
+
+    def stateful_for(self, envelope: Envelope) -> StatefulHandler | None:
+        binding = self.bindings.get(envelope.type)
+        return binding.stateful if binding else None
+
+    def row_for(self, envelope: Envelope, key: str | None) -> QueuedMessage:
+        row = QueuedMessage(envelope, self.name, key)
         if key is not None:
-            if owner := self.owners.get(envelope.type):
-                row.subject = owner.subject(key, envelope.tenant)
-            if self.is_ordered:
-                row.line = digest(self.name, row.subject or self._line_of(key, envelope.tenant))
+            if stateful := self.stateful_for(envelope):
+                row.saga_id = stateful.saga_id(key, envelope.tenant)
+            if self.settings.is_ordered:
+                row.order_group = digest(self.name, row.saga_id or self._group_of(key, envelope.tenant))
         return row
 
-    def _line_of(self, key: str, tenant: str | None) -> str:
-        """A message that only handlers take waits in the same line as the saga's messages with its key."""
-        owner = next(iter(self.owners.values()), None)
-        return (owner and owner.subject(key, tenant)) or f"{tenant or ''}\t{key}"
-
-    def row_for_arrival(self, envelope: Envelope) -> Row:
+    def row_for_arrival(self, envelope: Envelope) -> QueuedMessage:
         """The key is read ahead of the delivery. A body that does not decode fails there, not here."""
-        key = envelope.correlation_id
-        kind = self.types.get(envelope.type)
-        if kind and kind.key_fields and (self.is_ordered or envelope.type in self.owners):
+        key, binding = envelope.correlation_id, self.bindings.get(envelope.type)
+        if binding and binding.kind.key_fields and (self.settings.is_ordered or binding.stateful):
             try:
-                key = kind.key_of(self.decode(Row(envelope, self.name)))
+                key = binding.kind.key_of(self.decode(QueuedMessage(envelope, self.name)))
             except RelayerError:
                 key = None
         return self.row_for(envelope, key)
 
-    def decode(self, row: Row) -> Any:
+    def open(self, row: QueuedMessage, unit: UnitOfWork) -> Delivery:
+        environment = self.environment
+        delivery = Delivery(row, unit, environment.runtime, environment.router, self.stateful_for(row.envelope))
+        delivery.context = environment.make_context(delivery)
+        return delivery
+
+    def decode(self, row: QueuedMessage) -> Any:
         envelope = row.envelope
-        kind = self.types.get(envelope.type)
-        if kind is None or (envelope.type in self.internal and not row.is_directed):
+        binding = self.bindings.get(envelope.type)
+        if binding is None or (binding.is_internal and not row.self_addressed):
             raise UnknownMessageError(f"The consumer {self.name!r} has no handler or saga for {envelope.type!r}.")
-        upcasters = self.app._upcasters
-        return upcasters.decode(kind.codec, kind.name, envelope.body, stored=envelope.version, current=kind.version)
+        return self.environment.serializer.decode(binding.kind, envelope.body, envelope.version)
 
-    def runs_outside(self, row: Row) -> bool:
-        return row.envelope.type in self.outside and not row.is_directed
+    def set_up_session(self, delivery: Delivery) -> None:
+        for set_up in self.environment.session_setups:
+            set_up(delivery)
 
-    def first_to_run(self, row: Row) -> Owner | None:
-        """The row's owner, if loading its subject is the first thing that a delivery does."""
-        kind = row.envelope.type
-        owner = self.owners.get(kind)
-        if owner is None or self.hooks or self.middleware or self.app._session_setups or not owner.is_keyed:
+    def runs_outside(self, row: QueuedMessage) -> bool:
+        binding = self.bindings.get(row.envelope.type)
+        return binding is not None and bool(binding.outside) and not row.self_addressed
+
+    def loads_first(self, row: QueuedMessage) -> StatefulHandler | None:
+        """The handler of the row's state, if loading that by its key is the first thing that a delivery does."""
+        binding, settings = self.bindings.get(row.envelope.type), self.settings
+        if not (binding and binding.stateful and binding.stateful.is_keyed):
             return None
-        return owner if id(self.dispatchers[kind][0]) == id(owner) else None
+        if settings.hooks or settings.middleware or self.environment.session_setups:
+            return None
+        return binding.stateful if binding.dispatchers[0] is binding.saga else None
 
-    def dispatchers_of(self, row: Row) -> list[Dispatcher]:
-        dispatchers = self.dispatchers.get(row.envelope.type, [])
-        if not row.is_directed:
-            return dispatchers
-        owner = self.owners.get(row.envelope.type)
-        if found := [dispatcher for dispatcher in dispatchers if dispatcher is owner]:  # type: ignore[comparison-overlap]
-            return found
-        raise UnknownMessageError(f"The consumer {self.name!r} has no saga for {row.envelope.type!r}.")
+    def dispatchers_of(self, row: QueuedMessage) -> list[Dispatcher]:
+        """Of a row that has been decoded."""
+        binding = self.bindings[row.envelope.type]
+        if not row.self_addressed:
+            return binding.dispatchers
+        if binding.saga is None:
+            raise UnknownMessageError(f"The consumer {self.name!r} has no saga for {row.envelope.type!r}.")
+        return [binding.saga]
 
-    def skip(self, transaction: Transaction, row: Row) -> None:
+    def skip(self, unit: UnitOfWork, row: QueuedMessage) -> None:
         """A discarded step of a compensation must not be its end."""
-        if row.undo is not None:
-            if not self.internal:
-                raise UnknownMessageError(f"The consumer {self.name!r} has no saga to go on compensating.")
-            self.owners[next(iter(self.internal))].skip(transaction, row)
+        if self.skip_undo is None:
+            raise UnknownMessageError(f"The consumer {self.name!r} has no saga to go on compensating.")
+        self.skip_undo(unit, row)
+
+    def _group_of(self, key: str, tenant: str | None) -> str:
+        """A message that only handlers take is in the same order group as the saga's messages with its key."""
+        stateful = self.first_stateful
+        return (stateful and stateful.saga_id(key, tenant)) or f"{tenant or ''}\t{key}"

@@ -2,7 +2,7 @@
 
 _CONFLICT_HEAT = 32  # each delivery takes one away
 _HOT = 4 * _CONFLICT_HEAT
-_MOST_SUBJECTS = 1024
+_MOST_SAGAS = 1024
 
 
 class Contention:
@@ -11,15 +11,15 @@ class Contention:
     def __init__(self) -> None:
         self._heat: dict[str | None, int] = {}
 
-    def note_conflict(self, subject: str | None) -> None:
-        if subject is not None:
-            if len(self._heat) >= _MOST_SUBJECTS:
+    def note_conflict(self, saga_id: str | None) -> None:
+        if saga_id is not None:
+            if len(self._heat) >= _MOST_SAGAS:
                 self._heat.clear()
-            self._heat[subject] = self._heat.get(subject, 0) + _CONFLICT_HEAT
+            self._heat[saga_id] = self._heat.get(saga_id, 0) + _CONFLICT_HEAT
 
-    def is_hot(self, subject: str | None) -> bool:
+    def is_hot(self, saga_id: str | None) -> bool:
         """Ask once for each delivery."""
-        heat = self._heat.pop(subject, 0)
+        heat = self._heat.pop(saga_id, 0)
         if heat > 1:
-            self._heat[subject] = heat - 1
+            self._heat[saga_id] = heat - 1
         return heat > _HOT

@@ -2,17 +2,15 @@
 
 from collections.abc import Mapping
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from sqlalchemy.orm import Session
 
 from relayer_sagas.base import interruptions
 from relayer_sagas.base.durations import seconds
 from relayer_sagas.base.errors import DeliveryError
+from relayer_sagas.delivery.delivery import Delivery
 from relayer_sagas.messages.envelope import Envelope
-
-if TYPE_CHECKING:
-    from relayer_sagas.delivery.delivery import Delivery, SagaControls
 
 
 class BaseContext:
@@ -20,7 +18,7 @@ class BaseContext:
 
     __slots__ = ("_delivery",)
 
-    def __init__(self, delivery: "Delivery") -> None:
+    def __init__(self, delivery: Delivery) -> None:
         self._delivery = delivery
 
     @property
@@ -30,7 +28,7 @@ class BaseContext:
     @property
     def now(self) -> datetime:
         """When this attempt began, by the database's clock, in UTC."""
-        return self._delivery.transaction.now
+        return self._delivery.unit.now
 
     @property
     def attempt(self) -> int:
@@ -56,7 +54,7 @@ class BaseContext:
     ) -> str:
         """Send a message if this delivery commits, and return its id. It inherits the tenant and the correlation id."""
         delivery = self._delivery
-        outgoing = delivery.consumer.app._router.address(
+        outgoing = delivery.router.address(
             message,
             id=id,
             source=source,
@@ -77,7 +75,7 @@ class BaseContext:
 
     def dead_letter(self, reason: str) -> NoReturn:
         """Roll back and keep the message as a dead letter."""
-        self._interrupt(interruptions.DeadLetter(reason))
+        self._interrupt(interruptions.DeadLetterRequested(reason))
 
     def discard(self, reason: str) -> NoReturn:
         """Roll back and drop the message. It is logged and counted."""
@@ -90,45 +88,39 @@ class BaseContext:
     @property
     def is_new(self) -> bool:
         """Whether this message starts the saga."""
-        return self._saga("is_new").is_new
+        return self._delivery.require_saga("is_new").is_new
 
     @property
     def reason(self) -> str | None:
         """Why the saga was rejected, in `compensate` and `on_rejected`; otherwise None."""
-        return self._saga("reason").reason
+        return self._delivery.require_saga("reason").reason
 
     @property
     def was_applied(self) -> bool:
         """In `compensate`, false for a message whose transition failed and was rolled back."""
-        return self._saga("was_applied").was_applied
+        return self._delivery.require_saga("was_applied").was_applied
 
     def complete(self) -> None:
         """End the saga when this transition commits. Its timeouts are cancelled."""
-        self._saga("complete()").complete()
+        self._delivery.require_saga("complete()").complete()
 
     def reject(self, reason: str) -> None:
         """Let this transition commit, then compensate every applied message, newest first."""
-        self._saga("reject()").reject(reason)
+        self._delivery.require_saga("reject()").reject(reason)
 
     def set_timeout(
         self, name: str, message: object, *, after: timedelta | None = None, at: datetime | None = None
     ) -> str:
         """Have this saga get `message` later, in place of any earlier timeout of that name. Returns the id."""
-        return self._saga("set_timeout()").set_timeout(name, message, after, at)
+        return self._delivery.require_saga("set_timeout()").set_timeout(name, message, after, at)
 
     def cancel_timeout(self, name: str) -> None:
         """Once this commits, the timeout of that name, if there is one, never reaches the saga."""
-        self._saga("cancel_timeout()").cancel_timeout(name)
-
-    def _saga(self, member: str) -> "SagaControls":
-        saga = self._delivery.saga
-        if saga is None:
-            raise DeliveryError(f"ctx.{member} can be used only while a method of a Saga runs.")
-        return saga
+        self._delivery.require_saga("cancel_timeout()").cancel_timeout(name)
 
     def _interrupt(self, interruption: interruptions.Interruption) -> NoReturn:
         self._delivery.add(())  # refuses a delivery that has ended
-        self._delivery.transaction.fail(interruption)
+        self._delivery.unit.fail(interruption)
 
 
 class Context(BaseContext):
@@ -140,4 +132,9 @@ class Context(BaseContext):
     def session(self) -> Session:
         """What is written here commits with the message. Savepoints work; `commit`, `rollback` and `close` raise."""
         self._delivery.used_session = True
-        return self._delivery.transaction.session
+        return self._delivery.unit.session
+
+
+def delivery_of(context: BaseContext) -> Delivery:
+    """For the library's own code. It is no attribute, since a context's attributes are public."""
+    return context._delivery  # noqa: SLF001

@@ -1,24 +1,23 @@
-"""`app.dead_letters`: messages that were given up on, until they are replayed or discarded."""
+"""`app.dead_letters`: messages that were given up on, and the one way to replay or discard them."""
 
 import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from sqlalchemy import Connection
 from sqlalchemy import Row as Record
 
 from relayer_sagas.base.errors import ConfigurationError, DeadLetterNotFoundError
 from relayer_sagas.base.outcomes import Outcome
-from relayer_sagas.delivery.unit_of_work import Transaction
+from relayer_sagas.delivery.environment import Environment
+from relayer_sagas.delivery.registry import Registry
+from relayer_sagas.delivery.unit_of_work import AttemptFailed, UnitOfWork
 from relayer_sagas.messages.envelope import Envelope
-from relayer_sagas.storage.postgres import notifications
-from relayer_sagas.storage.queue import dead_letters, inbox
-from relayer_sagas.storage.records import ADDRESSED_COLUMNS, Row, read_envelope
-from relayer_sagas.storage.slot import Link
-
-if TYPE_CHECKING:
-    from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.storage.queue import dead_letters
+from relayer_sagas.storage.queue.dead_letters import Conditions
+from relayer_sagas.storage.records import Purpose, QueuedMessage, read_addressed, read_envelope
+from relayer_sagas.storage.slot import ConnectionSlot, transaction_on
 
 logger = logging.getLogger("relayer_sagas")
 
@@ -37,8 +36,8 @@ class DeadLetter:
 
 
 class DeadLetters:
-    def __init__(self, app: "BaseRelayer") -> None:
-        self._app = app
+    def __init__(self, app: Callable[[], Registry]) -> None:
+        self._registry = app
 
     def find(
         self,
@@ -51,66 +50,95 @@ class DeadLetters:
         limit: int | None = None,
     ) -> list[DeadLetter]:
         """Those that match every filter given, oldest first. To page, pass `limit`, and the last id as `after`."""
-        equal = {"consumer": consumer, "type": type, "tenant": tenant, "error_type": error_type}
-        with self._app._transaction(write=False) as connection:
-            records = dead_letters.find(self._app._database, connection, after=after, limit=limit, **equal)
-        return [_read(record) for record in records]
+        return self._find(after, limit, consumer=consumer, type=type, tenant=tenant, error_type=error_type)
 
     def get(self, id: int | str) -> DeadLetter:
-        with self._app._transaction(write=False) as connection:
-            records = dead_letters.find(self._app._database, connection, after=None, limit=1, seq=_number(id))
-        if not records:
-            raise _missing(id)
-        return _read(records[0])
+        for found in self._find(None, 1, seq=_number(id)):
+            return found
+        raise _missing(id)
 
     def replay(self, id: int | str) -> None:
         """Queue it again, for its own consumer alone, with all its attempts before it."""
-        database = self._app._database
-        with self._app._transaction() as connection:
-            record = self._take(connection, id)
-            dead_letters.revive(database, connection, record, database.now(connection))
-            notifications.notify(database, connection, [record.consumer])
-        logger.info(
-            "Dead letter %s, %s %s for %s, is queued again.", id, record.type, record.message_id, record.consumer
-        )
-        self._app._committed((), {record.consumer})
+        environment = self._registry().environment
+        records = replay(environment, [environment.database.tables.dead_letters.c.seq == _number(id)], 1)
+        if not records:
+            raise _missing(id)
+        described = (id, records[0].type, records[0].message_id, records[0].consumer)
+        logger.info("Dead letter %s, %s %s for %s, is queued again.", *described)
 
     def discard(self, id: int | str) -> None:
         """Drop it for good. What waited behind it goes on: its key's later messages, or the rest of a compensation."""
-        app, database = self._app, self._app._database
-        with Link(database, notifies=True) as link:
-            app._check_schema(link)
-            with Transaction(link, _DISCARD_SECONDS) as transaction:
-                connection = transaction.begin()
-                transaction.now = database.now(connection)
-                record = self._take(connection, id)
-                row = Row.read(record[: len(ADDRESSED_COLUMNS) + 1])
-                inbox.finish(database, connection, row, transaction.now)
-                if row.undo is not None:
-                    if row.consumer not in app._consumers:
-                        raise ConfigurationError(
-                            f"Dead letter {id} is a step of a compensation. Discard it with an application that has "
-                            f"the consumer {row.consumer!r}, so that the other steps go on."
-                        )
-                    app._consumers[row.consumer].skip(transaction, row)
-                transaction.lines.update([row.line] if row.line else [])
-                transaction.write()
-                transaction.commit()
-            app._committed(transaction.written, transaction.due | {row.consumer}, link)
-        logger.warning("Dead letter %s, %s %s for %s, is discarded.", id, record.type, record.message_id, row.consumer)
-        app._settled(row, Outcome.DISCARDED, None)
-
-    def _take(self, connection: Connection, id: int | str) -> Record[Any]:
-        record = dead_letters.take(self._app._database, connection, _number(id))
-        if record is None:
+        registry = self._registry()
+        if not discard(registry, [registry.environment.database.tables.dead_letters.c.seq == _number(id)]):
             raise _missing(id)
-        return record
+
+    def _find(self, after: int | None, limit: int | None, **equal: object) -> list[DeadLetter]:
+        database = self._registry().environment.database
+        with transaction_on(database, write=False) as connection:
+            records = dead_letters.find(database.tables, connection, after=after, limit=limit, **equal)
+        return [_read(record) for record in records]
+
+
+def replay(environment: Environment, where: Conditions, limit: int) -> Sequence[Record[Any]]:
+    """Queue the first that match again, in one transaction. Returns what `dead_letters.lock` does."""
+    database = environment.database
+    with transaction_on(database) as connection:
+        records = dead_letters.lock(database.tables, connection, where, limit)
+        consumers = {record.consumer for record in records}
+        if records:
+            dead_letters.replay(database.tables, connection, [each.seq for each in records], database.now(connection))
+            database.dialect.notify(connection, consumers)
+    environment.signals.wake(consumers)
+    return records
+
+
+def discard(registry: Registry, where: Conditions, *, has_no_undo: bool = False) -> int:
+    """Drop those that match, in one transaction, and return how many.
+
+    `has_no_undo` says that none is a step of a compensation, so that no body or session of the application's is needed.
+    """
+    environment = registry.environment
+    with ConnectionSlot(environment.database, notifies=True) as slot:
+        slot.ensure_schema()
+        try:
+            with UnitOfWork(slot, environment.runtime, _DISCARD_SECONDS, is_plain=has_no_undo) as unit:
+                rows = _take(registry, unit, where, with_body=not has_no_undo)
+                unit.write()
+                committed = unit.commit()
+        except AttemptFailed as failed:
+            raise failed.cause from failed.cause.__cause__
+        freed = {row.consumer for row in rows if row.order_group}
+        environment.signals.committed(committed.written, committed.due | freed, slot)
+    for row in rows:
+        described = (row.seq, row.envelope.type, row.envelope.id, row.consumer)
+        logger.warning("Dead letter %s, %s %s for %s, is discarded.", *described)
+        environment.signals.settled(row, Outcome.DISCARDED)
+    return len(rows)
+
+
+def _take(registry: Registry, unit: UnitOfWork, where: Conditions, *, with_body: bool) -> list[QueuedMessage]:
+    dialect, tables, connection = unit.database.dialect, unit.database.tables, unit.begin()
+    unit.now = dialect.now(connection)
+    chosen = tables.dead_letters.c.seq.in_([each.seq for each in dead_letters.lock(tables, connection, where, None)])
+    columns = dead_letters.addressed_columns(tables, with_body=with_body)
+    rows = [read_addressed(record) for record in dialect.take(connection, tables.dead_letters, chosen, columns)]
+    for row in rows:
+        dialect.finish_identity(connection, row, unit.now)
+        if row.purpose is Purpose.COMPENSATION:
+            if row.consumer not in registry.consumers:
+                raise ConfigurationError(
+                    f"Dead letter {row.seq} is a step of a compensation. Discard it with an application that has "
+                    f"the consumer {row.consumer!r}, so that the other steps go on."
+                )
+            registry.consumers[row.consumer].skip(unit, row)
+        if row.order_group:
+            unit.effects.order_groups.add(row.order_group)
+    return rows
 
 
 def _read(record: Record[Any]) -> DeadLetter:
-    envelope = read_envelope(record)
     details = (record.attempts, record.error, record.error_type, record.failed_at)
-    return DeadLetter(record.seq, record.consumer, envelope, *details)
+    return DeadLetter(record.seq, record.consumer, read_envelope(record), *details)
 
 
 def _number(id: int | str) -> int:

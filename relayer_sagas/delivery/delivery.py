@@ -1,51 +1,32 @@
-"""One message in one attempt, and the protocols of what it is dispatched to."""
+"""One message in one attempt, and what it knows of the state that it is for."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
+
+from sqlalchemy.orm import Mapper
 
 from relayer_sagas.base.errors import DeliveryError
 from relayer_sagas.base.outcomes import Outcome
-from relayer_sagas.base.runtime import Scope
-from relayer_sagas.delivery.unit_of_work import Transaction
-from relayer_sagas.messages.declare import MessageType
-from relayer_sagas.storage.queue.inbox import Rider
-from relayer_sagas.storage.records import Row, digest
-
-if TYPE_CHECKING:
-    from relayer_sagas.delivery.consumer import Consumer
+from relayer_sagas.base.runtime import Runtime, Scope
+from relayer_sagas.delivery.effects import Effect
+from relayer_sagas.delivery.send.router import Router
+from relayer_sagas.delivery.unit_of_work import UnitOfWork
+from relayer_sagas.storage.records import Identity, QueuedMessage, digest
 
 
-class Dispatcher(Protocol):
-    """Something that a consumer hands messages to: a handler or a saga."""
-
-    def dispatch(self, delivery: "Delivery") -> None: ...
-
-
-class Owner(Protocol):
-    """Keeps state for the messages of its types. The pipeline knows a state only as a subject: an opaque text."""
-
-    @property
-    def types(self) -> Sequence[MessageType]: ...
+class StatefulHandler(Protocol):
+    """Keeps state for the messages of some types. This package knows a state only by its saga id, an opaque text."""
 
     @property
     def is_keyed(self) -> bool:
-        """Whether a message is always for the subject of its key."""
+        """Whether a message is always for the saga of its key."""
 
-    def subject(self, key: str, tenant: str | None) -> str | None:
-        """The subject that a message with this key is most likely for."""
+    def saga_id(self, key: str, tenant: str | None) -> str | None:
+        """The saga that a message with this key is most likely for."""
 
-    def rider(self, transaction: Transaction, subject: str) -> Rider | None:
-        """The subject's state, if it may be loaded with the admission. What is found goes in `transaction.memo`."""
-
-    def prepare(self, transaction: Transaction, deliveries: Sequence["Delivery"]) -> None:
-        """Load together what these deliveries of one batch will need."""
-
-    def reject(self, delivery: "Delivery", reason: str) -> bool:
-        """Reject the message's subject because the message failed. False if there is none to reject."""
-
-    def skip(self, transaction: Transaction, row: Row) -> None:
-        """Go on without a step that is being discarded."""
+    def locate(self, saga_id: str) -> tuple[Mapper[Any], Identity] | None:
+        """Its row, for loading it ahead into `TrackedStates.preloaded`; None if the saga is of another kind."""
 
 
 class SagaControls(Protocol):
@@ -55,6 +36,7 @@ class SagaControls(Protocol):
     reason: str | None
     was_applied: bool
 
+    def load_by_key(self, message: object) -> object: ...
     def complete(self) -> None: ...
     def reject(self, reason: str) -> None: ...
     def set_timeout(self, name: str, message: object, after: timedelta | None, at: datetime | None) -> str: ...
@@ -62,23 +44,27 @@ class SagaControls(Protocol):
 
 
 class Delivery:
+    context: Any  # what application code is given
     message: Any = None
     outcome = Outcome.APPLIED
     saga: SagaControls | None = None
     scope: Scope | None = None  # set once hooks have begun
     is_open = True
     used_session = False
-    changed_subject = False
+    changed_saga = False
     _idempotency_key: str | None = None
 
-    def __init__(self, consumer: "Consumer", row: Row, transaction: Transaction) -> None:
-        self.consumer = consumer
+    def __init__(
+        self, row: QueuedMessage, unit: UnitOfWork, runtime: Runtime, router: Router, stateful: StatefulHandler | None
+    ) -> None:
         self.row = row
         self.envelope = row.envelope
-        self.transaction = transaction
+        self.unit = unit
+        self.runtime = runtime
+        self.router = router
+        self.stateful = stateful
         self.correlation_id = row.envelope.correlation_id  # what its sends carry
         self.savers: list[Callable[[], None]] = []  # run after the handlers, before the flush
-        self.context = consumer.app._context_class(self)
 
     @property
     def idempotency_key(self) -> str:
@@ -88,18 +74,23 @@ class Delivery:
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call application code with these arguments and the context."""
-        return self.consumer.runtime.call(function, *args, self.context, limit=self.transaction)
+        return self.runtime.call(function, *args, self.context, limit=self.unit.deadline)
 
-    def add(self, effects: Iterable[object]) -> None:
-        # Under the mutex, a send from another thread is either written or refused.
-        with self.transaction.mutex:
-            if not (self.is_open and self.transaction.is_open):
+    def require_saga(self, member: str) -> SagaControls:
+        if self.saga is None:
+            raise DeliveryError(f"ctx.{member} can be used only while a method of a Saga runs.")
+        return self.saga
+
+    def add(self, effects: Iterable[Effect]) -> None:
+        buffer = self.unit.effects
+        with buffer.mutex:
+            if not (self.is_open and self.unit.is_open):
                 raise DeliveryError(
                     f"The delivery of {self.envelope.type} {self.envelope.id} has ended, so its context can do "
                     "nothing more. From a background thread or task, use app.send() with a Session of its own."
                 )
-            self.transaction.effects.extend(effects)
+            buffer.extend(effects)
 
     def end(self) -> None:
-        with self.transaction.mutex:
+        with self.unit.effects.mutex:
             self.is_open = False

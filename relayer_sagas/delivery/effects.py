@@ -1,15 +1,106 @@
-"""A buffer of things to write at the commit, which follows a session's savepoints."""
+"""Everything that a transaction can buffer until it writes, and the buffer, which follows a session's savepoints."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from sqlalchemy import event
 from sqlalchemy.orm import Session, SessionTransaction
 
+from relayer_sagas.messages.declare import MessageType
+from relayer_sagas.messages.envelope import Envelope
+from relayer_sagas.storage.records import Entry, QueuedMessage, WriteSet
 
-class Effects(list[object]):
+
+@dataclass(slots=True)
+class Outgoing:
+    """One send. It is buffered with its rows, so that history and tests see it even if it has none."""
+
+    envelope: Envelope
+    kind: MessageType
+    rows: list[QueuedMessage]
+
+    def effects(self) -> "list[Effect]":
+        return [self, *self.rows]
+
+
+@dataclass(slots=True)
+class Changed:
+    """A saga changed, which wakes the messages held for it. Once it is not active, its timeouts are cancelled."""
+
+    saga_id: str
+    ended: bool
+
+
+@dataclass(slots=True)
+class Cancelled:
+    """A saga's timeout no longer counts."""
+
+    saga_id: str
+    name: str
+
+
+@dataclass(slots=True)
+class AfterWrite:
+    """Runs once the effects before it are written, and may add more."""
+
+    run: Callable[[], None]
+
+
+@dataclass(slots=True)
+class AbortedStep:
+    """Stands for half-done work. Unless a savepoint takes it back, the attempt fails."""
+
+    error: BaseException
+
+
+class Decision:
+    """What application code decided, for its dispatcher to read back. It is here for a savepoint to take back."""
+
+    __slots__ = ()
+
+
+Effect = QueuedMessage | Entry | Changed | Cancelled | Outgoing | AfterWrite | AbortedStep | Decision
+
+
+def write_set(effects: Iterable[Effect]) -> WriteSet:
+    work = WriteSet()
+    timers: dict[tuple[str, str], QueuedMessage | None] = {}  # the last word on each
+    for effect in effects:
+        if type(effect) is QueuedMessage:
+            if effect.timeout is None:
+                work.sends.append(effect)
+            else:
+                timers[effect.saga_id or "", effect.timeout] = effect
+        elif type(effect) is Entry:
+            work.history.append(effect)
+        elif type(effect) is Changed:
+            work.changed.append(effect.saga_id)
+            if effect.ended:
+                work.ended.append(effect.saga_id)
+        elif type(effect) is Cancelled:
+            timers[effect.saga_id, effect.name] = None
+        elif type(effect) is AbortedStep:
+            raise effect.error
+        elif not isinstance(effect, Outgoing | AfterWrite | Decision):
+            raise TypeError(f"{type(effect).__name__} is not an effect, so nothing would write it.")
+    ended = set(work.ended)
+    for (saga_id, name), timer in timers.items():
+        if saga_id not in ended:
+            work.timeouts[saga_id, name] = timer.envelope.id if timer else None
+            if timer:
+                work.sends.append(timer)
+    return work
+
+
+class EffectBuffer(list[Effect]):
     """A savepoint that rolls back takes with it whatever was added since it began."""
 
     _marks: dict[SessionTransaction, int] | None = None
+
+    def __init__(self) -> None:
+        self.mutex = threading.Lock()  # under it, a send from another thread is either written or refused
+        self.order_groups: set[str] = set()  # those that a row has left, which advance at the commit
 
     def follow(self, session: Session, rolled_back: Callable[[SessionTransaction], None] | None = None) -> None:
         """Start before anything is added, or before the first savepoint begins."""
@@ -40,7 +131,12 @@ class Effects(list[object]):
             elif transaction.parent is None:
                 self.clear()
 
-    def take(self) -> list[object]:
+    def take(self) -> list[Effect]:
         taken = self[:]
         self.clear()
         return taken
+
+    def raise_if_aborted(self) -> None:
+        for effect in self:
+            if type(effect) is AbortedStep:
+                raise effect.error

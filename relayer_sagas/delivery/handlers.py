@@ -14,8 +14,9 @@ from relayer_sagas.messages.declare import MessageType, message_types
 
 
 class Handler:
-    def __init__(self, function: Callable[..., Any], local_names: dict[str, Any] | None = None) -> None:
+    def __init__(self, function: Callable[..., Any], local_names: dict[str, Any], *, is_outside: bool) -> None:
         self.function = function
+        self.is_outside = is_outside  # it runs with no transaction open
         self.types = _types_of(function, local_names)
 
     def dispatch(self, delivery: Delivery) -> None:
@@ -36,7 +37,7 @@ def require_arguments(function: Any, *names: str) -> inspect.Signature:
     return signature
 
 
-def _types_of(function: Any, local_names: dict[str, Any] | None) -> tuple[MessageType, ...]:
+def _types_of(function: Any, local_names: dict[str, Any]) -> tuple[MessageType, ...]:
     first = next(iter(require_arguments(function, "message", "ctx").parameters.values()))
     if first.annotation is first.empty:
         raise ConfigurationError(

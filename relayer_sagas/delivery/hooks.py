@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import Any
 
 from relayer_sagas.base.errors import ConfigurationError
-from relayer_sagas.base.interruptions import DeadLetter
+from relayer_sagas.base.interruptions import DeadLetterRequested
 from relayer_sagas.base.runtime import Limit, Runtime, is_async_function, name_of
 from relayer_sagas.messages.envelope import Envelope
 
@@ -74,7 +74,7 @@ class Hooks:
         flush: Callable[[], None] = lambda: None,
         is_own_failure: Callable[[BaseException], bool] = lambda error: True,
     ) -> None:
-        """Raises `DeadLetter` if a hook's policy asks for it.
+        """Raises `DeadLetterRequested` if a hook's policy asks for it.
 
         `undoable` wraps a hook whose failure is passed over. `flush` makes a hook's writes fail inside its turn.
         What `is_own_failure` disowns, such as a conflict, is raised as it is.
@@ -90,7 +90,7 @@ class Hooks:
                 if self._runtime.is_cancellation(error) or not is_own_failure(error):
                     raise
                 if policy is HookFailure.DEAD_LETTER:
-                    raise DeadLetter() from error
+                    raise DeadLetterRequested() from error
                 message = "%s failed on %s %s, which is completed without it."
                 logger.exception(message, name_of(hook.after_dispatch), envelope.type, envelope.id)
 

@@ -16,7 +16,7 @@ class _Turn:
     event: Event | None = None
 
 
-class Gate:
+class KeyLocks:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._lock = threading.Lock()

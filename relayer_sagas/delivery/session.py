@@ -1,18 +1,29 @@
 """The session of a delivery: the application's own kind, except that only the pipeline can end its transaction."""
 
+from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
+from sqlalchemy import Connection
 from sqlalchemy.orm import Session, SessionTransaction
 
 from relayer_sagas.base.errors import DeliveryError
+from relayer_sagas.storage.database import Database
 
-if TYPE_CHECKING:
-    from relayer_sagas.delivery.unit_of_work import Transaction
+
+class SessionOwner(Protocol):
+    """The part of a `UnitOfWork` that its session needs."""
+
+    database: Database
+
+    def require_connection(self) -> Connection: ...
+    def begin_savepoint(self, begin: Callable[[bool], SessionTransaction]) -> SessionTransaction: ...
+    def flush_with(self, flush: Callable[[], None]) -> None: ...
+    def fail(self, error: BaseException) -> NoReturn: ...
 
 
 class DeliverySession(Session):
-    relayer_transaction: "Transaction"
+    relayer_unit: SessionOwner
     _chooses_binds = False
 
     def commit(self) -> NoReturn:
@@ -33,21 +44,21 @@ class DeliverySession(Session):
     def begin(self, nested: bool = False) -> SessionTransaction:
         if not nested:
             self._refuse("begin")
-        return self.relayer_transaction.begin_savepoint(super().begin)
+        return self.relayer_unit.begin_savepoint(super().begin)
 
     def flush(self, objects: Any = None) -> None:
-        self.relayer_transaction.flush_with(super().flush)
+        self.relayer_unit.flush_with(super().flush)
 
     def get_bind(self, *args: Any, **kwargs: Any) -> Any:
-        transaction = self.relayer_transaction
+        unit = self.relayer_unit
         if self._chooses_binds or kwargs.get("bind") is not None:
             bind = super().get_bind(*args, **kwargs)
-            if bind is not transaction.database.engine and bind is not transaction.connection:
+            if bind is not unit.database.engine:
                 return bind
-        return transaction.require_connection()
+        return unit.require_connection()
 
     def _refuse(self, method: str) -> NoReturn:
-        self.relayer_transaction.fail(
+        self.relayer_unit.fail(
             DeliveryError(
                 f"session.{method}() was called in a delivery, whose transaction only the pipeline ends. Return to "
                 "commit, raise to roll back, or use session.begin_nested() for a part that may be undone."
@@ -55,8 +66,20 @@ class DeliverySession(Session):
         )
 
 
+def open_session(owner: SessionOwner, *, is_plain: bool) -> DeliverySession:
+    """`is_plain` leaves out the application's class and options."""
+    database = owner.database
+    base: type = Session if is_plain else database.session_class
+    options: dict[str, Any] = {} if is_plain else database.session_options
+    session_class = _session_class(base, bool(options.get("binds")))
+    options = options | {"bind": database.engine, "expire_on_commit": False, "autobegin": True}
+    session = session_class(**options)
+    session.relayer_unit = owner
+    return session
+
+
 @cache
-def delivery_session_class(base: type[Session], has_binds: bool) -> type[DeliverySession]:
+def _session_class(base: type[Session], has_binds: bool) -> type[DeliverySession]:
     """Deriving from the application's class keeps its methods and its event listeners."""
     if base is Session:
         return DeliverySession

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import lru_cache, partial
@@ -10,10 +10,8 @@ from time import monotonic, perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from relayer_sagas.base.outcomes import Outcome
-from relayer_sagas.delivery.failure.policy import report, summary
-from relayer_sagas.storage.records import Row, subject_parts
-from relayer_sagas.storage.reports import queues
-from relayer_sagas.storage.slot import Link
+from relayer_sagas.delivery.failure.text import report, summary
+from relayer_sagas.storage.records import QueuedMessage, saga_id_parts
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
@@ -30,7 +28,7 @@ _DESTINATION = "messaging.destination.name"
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 60, 300)
 
 # Each row has a span of its own, in a batch too, since each belongs to the trace of its own saga.
-_running: "ContextVar[Mapping[Row, tuple[Span, Context]] | None]" = ContextVar("relayer_spans", default=None)
+_running: "ContextVar[Mapping[QueuedMessage, tuple[Span, Context]] | None]" = ContextVar("relayer_spans", default=None)
 
 
 class _Sample(NamedTuple):
@@ -55,19 +53,19 @@ def with_trace(headers: Mapping[str, str] | None) -> Mapping[str, str] | None:
     return {**carrier, **(headers or {})}
 
 
-def processing(consumer: str, rows: Sequence[Row]) -> AbstractContextManager[None]:
+def processing(consumer: str, rows: Sequence[QueuedMessage]) -> AbstractContextManager[None]:
     """Around the handling of one row, or of a batch, until the outcomes are counted."""
     return _processing(consumer, rows) if _is_tracing() or is_measuring() else _NOTHING
 
 
-def dispatching(row: Row) -> AbstractContextManager[None]:
+def dispatching(row: QueuedMessage) -> AbstractContextManager[None]:
     """Around the application's code for one row of a batch, so that what it sends continues that row's trace."""
     running = _running.get()
     return _made_current(running[row][1]) if running and len(running) > 1 and row in running else _NOTHING
 
 
 def publishing(
-    system: str, topic: str, rows: Sequence[Row], publish: Callable[[], list[BaseException | None]]
+    system: str, topic: str, rows: Sequence[QueuedMessage], publish: Callable[[], list[BaseException | None]]
 ) -> list[BaseException | None]:
     """Call `publish`, which returns each row's error or None, with a span for each row."""
     if not (_is_tracing() or is_measuring()):
@@ -85,7 +83,7 @@ def publishing(
     return errors
 
 
-def count_outcome(row: Row, outcome: Outcome, error: BaseException | None) -> None:
+def count_outcome(row: QueuedMessage, outcome: Outcome, error: BaseException | None) -> None:
     running = _running.get()
     if running and row in running:
         span = running[row][0]
@@ -104,18 +102,9 @@ def count_conflict(consumer: str) -> None:
         _instruments().conflicts.add(1, {_DESTINATION: consumer})
 
 
-def sample_queues(link: Link, consumers: Iterable[str]) -> None:
-    """Measure for the gauges. A worker calls it every `SAMPLE_SECONDS`; without an SDK it does nothing."""
-    if not is_measuring():
-        return
+def record_sample(consumer: str, due: int, dead: int, oldest_age: float) -> None:
     _instruments()
-    database = link.database
-    with link.transaction(write=False) as connection:
-        now, dead = database.now(connection), queues.count_dead(database, connection)
-        for name in consumers:
-            due = queues.count_due(database, connection, name, now)
-            age = now - (queues.oldest_due(database, connection, name, now) or now)
-            _samples[name] = _Sample(monotonic(), due, dead.get(name, 0), age.total_seconds())
+    _samples[consumer] = _Sample(monotonic(), due, dead, oldest_age)
 
 
 def is_measuring() -> bool:
@@ -130,7 +119,7 @@ def _is_tracing() -> bool:
 
 
 @contextmanager
-def _processing(consumer: str, rows: Sequence[Row]) -> Iterator[None]:
+def _processing(consumer: str, rows: Sequence[QueuedMessage]) -> Iterator[None]:
     from opentelemetry.trace import SpanKind
 
     attributes, started = _attributes("relayer", "process", consumer), perf_counter()
@@ -141,11 +130,11 @@ def _processing(consumer: str, rows: Sequence[Row]) -> Iterator[None]:
 
 @contextmanager
 def _spans(
-    name: str, kind: "SpanKind", attributes: Mapping[str, str], rows: Sequence[Row]
-) -> "Iterator[Mapping[Row, tuple[Span, Context]]]":
+    name: str, kind: "SpanKind", attributes: Mapping[str, str], rows: Sequence[QueuedMessage]
+) -> "Iterator[Mapping[QueuedMessage, tuple[Span, Context]]]":
     from opentelemetry import context, propagate, trace
 
-    running: dict[Row, tuple[Span, Context]] = {}
+    running: dict[QueuedMessage, tuple[Span, Context]] = {}
     with ExitStack() as stack:
         for row in rows if _is_tracing() else ():
             # A stored row has nothing to do with whatever span its worker happened to be started in.
@@ -185,9 +174,9 @@ def _attributes(system: str, operation: str, destination: str) -> dict[str, str]
     }
 
 
-def _describe(row: Row, batch_size: int) -> dict[str, Any]:
+def _describe(row: QueuedMessage, batch_size: int) -> dict[str, Any]:
     envelope = row.envelope
-    saga, _, key = subject_parts(row.subject) if row.subject else (None, None, None)
+    saga, _, key = saga_id_parts(row.saga_id) if row.saga_id else (None, None, None)
     values = {
         "messaging.message.id": envelope.id,
         "messaging.message.conversation_id": envelope.correlation_id,

@@ -1,171 +1,129 @@
-"""The transaction of one attempt: its session, what it has buffered, and whatever dooms it."""
+"""The transaction of one attempt: its session and connection, and whatever rules out its commit."""
 
 import logging
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from math import inf
-from time import monotonic
-from typing import Any, NoReturn, Protocol
+from enum import Enum, auto
+from typing import NoReturn, TypeVar
 
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session, SessionTransaction
-from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.orm.exc import StaleDataError
 
 from relayer_sagas.base.errors import DeliveryError
 from relayer_sagas.base.interruptions import Duplicate
-from relayer_sagas.delivery.effects import Effects
-from relayer_sagas.delivery.session import DeliverySession, delivery_session_class
-from relayer_sagas.storage.connection import WatchedConnection, out_of_time
-from relayer_sagas.storage.engines import begin_immediate
-from relayer_sagas.storage.postgres.fast import updates
-from relayer_sagas.storage.queue import inbox, order_groups, outbox, writes
-from relayer_sagas.storage.records import Row
-from relayer_sagas.storage.slot import Link
+from relayer_sagas.base.runtime import Runtime
+from relayer_sagas.delivery.conflicts import ConflictError, LostCreationError
+from relayer_sagas.delivery.deadline import Deadline
+from relayer_sagas.delivery.effects import Effect, EffectBuffer
+from relayer_sagas.delivery.session import DeliverySession, open_session
+from relayer_sagas.delivery.tracked_states import TrackedStates
+from relayer_sagas.delivery.writer import Committed, EffectWriter
+from relayer_sagas.storage.connection import Fault, WatchedConnection, out_of_time
+from relayer_sagas.storage.database import Database
+from relayer_sagas.storage.queue import order_groups
+from relayer_sagas.storage.records import Admission, Preload, QueuedMessage
+from relayer_sagas.storage.slot import ConnectionSlot
 
 logger = logging.getLogger("relayer_sagas")
 
-
-class ConflictError(StaleDataError):
-    """Another transaction got there first. The attempt is rerun at once."""
+T = TypeVar("T")
 
 
-class LostCreationError(ConflictError):
-    """The state's INSERT hit a unique constraint. If a rerun hits it again, no race was the cause."""
+class Phase(Enum):
+    OPEN = auto()
+    COMMITTING = auto()
+    CLOSED = auto()
 
 
-def is_conflict(error: BaseException) -> bool:
-    return isinstance(error, StaleDataError)
+@dataclass(eq=False)
+class AttemptFailed(Exception):
+    """A unit of work was rolled back, or its commit was not answered."""
+
+    cause: BaseException  # the true one, whatever application code made of it
+    is_in_doubt: bool  # COMMIT may have been sent
+    is_unreachable: bool  # the database is out
+    has_failed_statement: bool
+    is_overdue: bool
 
 
-class Tracker(Protocol):
-    """Watches one versioned row through a transaction's flushes and savepoints."""
-
-    @property
-    def row(self) -> Any: ...
-
-    def before_flush(self) -> None: ...
-    def after_flush(self) -> None: ...
-    def lost_race(self, error: IntegrityError) -> bool: ...
-    def take_update(self) -> updates.StateUpdate | None: ...
-    def mark(self) -> Any: ...
-    def restore(self, mark: Any) -> None: ...
-
-
-@dataclass(slots=True)
-class Then:
-    """An effect that runs once those before it are written, and may add more."""
-
-    run: Callable[[], None]
-
-
-@dataclass(slots=True)
-class Spoiled:
-    """An effect that stands for half-done work. Unless a savepoint takes it back, the attempt fails."""
-
-    error: BaseException
-
-
-class Transaction:
-    """As a context manager it rolls back what did not commit."""
+class UnitOfWork:
+    """A context manager. It rolls back what did not commit, and then raises `AttemptFailed`, or the cancellation."""
 
     now: datetime
-    face: object = None  # the AsyncSession, once async code has asked for it
-    cause: BaseException  # after a failure, its true cause, whatever application code made of it
 
-    def __init__(self, link: Link, time_limit: float, *, lock: bool = False) -> None:
-        self.link = link
-        link.outage = None
-        self.database = database = link.database
-        self.time_limit = time_limit
-        self.deadline = inf
-        self._began = monotonic()
-        self.lock = lock  # whether to lock a state before reading it
+    def __init__(
+        self, slot: ConnectionSlot, runtime: Runtime, time_limit: float, *, lock: bool = False, is_plain: bool = False
+    ) -> None:
+        """`lock`: a state is locked before it is read. `is_plain`: the session is not of the application's kind."""
+        slot.outage = None
+        self.slot = slot
+        self.database = slot.database
+        self.locks_states = lock
+        self.phase = Phase.OPEN
         self.connection: WatchedConnection | None = None
-        self.effects = Effects()
-        self.trackers: list[Tracker] = []
-        self.lines: set[str] = set()  # lines that a row has left
-        self.written: list[object] = []
-        self.due: set[str] = set()  # consumers that were sent something
-        self.memo: dict[object, Any] = {}  # for dispatchers
-        self.doom: BaseException | None = None
-        self.mutex = threading.Lock()
-        self.is_open = True
-        self.is_committing = False
-        self.is_in_doubt = False  # COMMIT was sent and not answered
-        self.is_unreachable = False  # it failed because the database is out
-        self.has_failed_statement = False
+        self.fatal_error: BaseException | None = None  # ends the attempt even if application code caught it
+        self.deadline = Deadline(slot, time_limit)
+        self.effects = EffectBuffer()
+        self.states = TrackedStates()
+        self.session = open_session(self, is_plain=is_plain)
+        self._runtime = runtime
+        self._writer = EffectWriter(slot.database.dialect, slot.handoff)
         self._root: object = None
-        self._kept: Row | None = None
-        self._is_flushing = False
-        self._marks: dict[SessionTransaction, list[tuple[Tracker, Any]]] = {}
-        options = database.session_options
-        if options:
-            options = options | {"bind": database.engine, "expire_on_commit": False, "autobegin": True}
-        base: type = database.session_class
-        session_class = delivery_session_class(base, bool(options.get("binds")))
-        self.session: DeliverySession = session_class(
-            **(options or {"bind": database.engine, "expire_on_commit": False})
-        )
-        self.session.relayer_transaction = self
 
-    def __enter__(self) -> "Transaction":
+    def __enter__(self) -> "UnitOfWork":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.is_open = False
-        self.link.overdue_at = None
-        connection = self.connection
-        is_overdue = self.is_overdue
-        if connection is not None:
-            connection.guarded, connection.deadline, connection.backend = False, None, None
-        if error is None:
+        failure = None if error is None else self._diagnose(error)
+        self.phase = Phase.CLOSED
+        self.deadline.stop()
+        self.states.clear()
+        if self.connection is not None:
+            self.connection.guarded, self.connection.backend = False, None
+        if error is None or failure is None:
             Session.close(self.session)
             return
-        self.cause = self._diagnose(error, is_overdue)
         try:
             with suppress(Exception):
                 Session.close(self.session)
         finally:
-            self.link.roll_back()
+            self.slot.roll_back()
+        if not self._runtime.is_cancellation(error):
+            raise failure from None
 
     @property
-    def age(self) -> float:
-        return monotonic() - self._began
-
-    @property
-    def is_overdue(self) -> bool:
-        return monotonic() > self.deadline
-
-    def start_clock(self) -> None:
-        if self.deadline == inf:
-            self.link.overdue_at = self.deadline = monotonic() + self.time_limit
-        if self.connection is not None:
-            self.connection.deadline, self.connection.time_limit = self.deadline, self.time_limit
+    def is_open(self) -> bool:
+        return self.phase is not Phase.CLOSED
 
     def begin(self) -> WatchedConnection:
-        connection = self.connection = self.link.connect()
+        connection = self.connection = self.slot.connect()
         self.session.connection()
         connection.guarded = True
         self._root = connection.get_transaction()
-        if not self.database.is_postgres:
-            begin_immediate(connection)
+        self.database.dialect.begin_writing(connection)
         return connection
 
-    def admit(self, rows: Sequence[Row], rider: inbox.Rider | None = None) -> list[inbox.Admission]:
-        self.now, admissions = inbox.admit(self.database, self.begin(), rows, self.time_limit, rider)
-        self.start_clock()
-        for row, admission in zip(rows, admissions, strict=True):
-            if row.line and admission is not inbox.Admission.LOST:
-                self.lines.add(row.line)
-        return admissions
+    def admit(self, rows: Sequence[QueuedMessage], preload: Preload | None = None) -> list[Admission]:
+        """Begin, and start the clock. `preload` is the state of the only row."""
+        admitted = self.database.dialect.admit(self.begin(), rows, self.deadline.time_limit, preload)
+        self.now = admitted.now
+        self.deadline.start()
+        if admitted.has_preloaded:
+            self.states.preloaded[rows[0].saga_id or ""] = admitted.preloaded
+        for row, admission in zip(rows, admitted.admissions, strict=True):
+            if row.order_group and admission is not Admission.LOST:
+                self.effects.order_groups.add(row.order_group)
+        return admitted.admissions
+
+    def require_open(self) -> None:
+        if self.phase is Phase.CLOSED:
+            raise DeliveryError("This session belongs to a delivery that has ended. Open a Session of your own.")
 
     def require_connection(self) -> WatchedConnection:
-        if not self.is_open:
-            raise DeliveryError("This session belongs to a delivery that has ended. Open a Session of your own.")
+        self.require_open()
         if self.connection is None:
             raise DeliveryError(
                 "No transaction is open while a handler with transaction=False runs. Objects given to session.add() "
@@ -173,28 +131,28 @@ class Transaction:
             )
         return self.connection
 
-    def is_waiting_on_database(self) -> bool:
-        return self.connection is not None and self.connection.waiting_since is not None
-
-    def add(self, effects: Iterable[object]) -> None:
-        if self.is_committing and self.require_connection().get_transaction() is not self._root:
+    def add(self, effects: Iterable[Effect]) -> None:
+        """For code that has only the session, such as one of its event listeners."""
+        self.require_open()
+        is_committing = self.phase is Phase.COMMITTING
+        if is_committing and self.require_connection().get_transaction() is not self._root:
             raise DeliveryError("This delivery has already committed, so it can send no more. Send from before_commit.")
         self.effects.extend(effects)
-        if self.is_committing:  # from one of the session's event listeners
-            self._write_effects()
+        if is_committing:
+            self._writer.write(self.require_connection(), self.effects, self.now, ())
 
     def fail(self, error: BaseException) -> NoReturn:
         """Raise an error that ends the attempt even if it is caught."""
-        if self.doom is None and self.is_open:
-            self.doom = error
+        if self.fatal_error is None and self.is_open:
+            self.fatal_error = error
         raise error
 
     def check(self) -> None:
         """Raise if anything so far rules out a commit."""
-        if self.doom is not None:
-            raise self.doom
-        if self.is_overdue:
-            raise out_of_time(self.time_limit)
+        if self.fatal_error is not None:
+            raise self.fatal_error
+        if self.deadline.has_passed:
+            raise out_of_time(self.deadline.time_limit)
         connection = self.connection
         if connection is None:
             return
@@ -209,147 +167,98 @@ class Transaction:
             raise DeliveryError("The delivery's transaction was ended or broken by application code.")
 
     def begin_savepoint(self, begin: Callable[[bool], SessionTransaction]) -> SessionTransaction:
-        self.effects.follow(self.session, self._restore)
+        self.effects.follow(self.session, self.states.restore)
         savepoint = begin(True)
-        self._marks[savepoint] = [(tracker, tracker.mark()) for tracker in self.trackers]
+        self.states.mark(savepoint)
         return savepoint
 
-    def flush_with(self, flush: Callable[[], None]) -> None:
+    def flush_with(self, flush: Callable[[], T]) -> T:
         """Every flush of the session, an autoflush too, passes through here."""
-        if self._is_flushing or not self.trackers:
+        if not self.states.watches_flush:
             return flush()
-        self._is_flushing = True
         try:
-            for tracker in self.trackers:
-                tracker.before_flush()
-            flush()
-            for tracker in self.trackers:
-                tracker.after_flush()
+            return self.states.flush(flush)
         except IntegrityError as error:
             self._note_lost_race(error)
             raise
         except StaleDataError as error:
             if not self.session.in_nested_transaction():
-                self.doom = self.doom or error
+                self.fatal_error = self.fatal_error or error
             raise
-        finally:
-            self._is_flushing = False
 
     def flush(self) -> None:
-        self._check_effects()
+        self.check()
+        self.effects.raise_if_aborted()
         self.session.flush()
 
     def write(self) -> None:
         """Flush the states, which locks them, and only then write what was buffered."""
-        self._check_effects()
-        while savepoint := self.session.get_nested_transaction():
+        self.check()
+        self.effects.raise_if_aborted()
+        session = self.session
+        while savepoint := session.get_nested_transaction():
             savepoint.commit()
-        taken = self._take_updates()
-        self.session.flush()
+        states = self.flush_with(lambda: self.database.dialect.flush(session, self.states.versioned()))
         try:
-            if len(taken) > 1:
-                updates.update_all(self.require_connection(), taken)
-            self._write_effects(taken[0] if len(taken) == 1 else None)
+            self._writer.write(self.require_connection(), self.effects, self.now, states)
         except IntegrityError as error:
-            if any(each.shape.is_insert for each in taken):
+            if any(each.shape.is_insert for each in states):
                 self._note_lost_race(error)
             raise
 
-    def pass_on(self) -> None:
-        """In a batch, after a delivery that used the session: let the next see its work as if it had committed."""
-        self.write()
-        self.forget()
-
     def forget(self) -> None:
         """In a batch, once everything is written: start again with an empty session."""
-        self.trackers.clear()
-        self.memo.clear()
+        self.states.clear()
         self.session.expunge_all()
 
-    def commit(self) -> None:
+    def commit(self) -> Committed:
         connection = self.require_connection()
-        order_groups.advance(self.database, connection, self.lines, self.now)
+        order_groups.advance(self.database.tables, connection, self.effects.order_groups, self.now)
         self.check()
         root = self.session.get_transaction()
         assert root is not None
-        self.is_committing = self.is_in_doubt = True
-        connection.guarded = False
-        commits = connection.commits
+        self.phase, connection.guarded, commits = Phase.COMMITTING, False, connection.commits
         try:
             root.commit()
         except Exception:
             if connection.commits == commits:
                 raise
             logger.exception("A listener of the session failed after the delivery had committed, which stands.")
-        self.is_in_doubt = False
-        if self._kept and self.link.successor:
-            self.link.successor.adopt(self._kept)
+        return self._writer.finish()
 
     def _note_lost_race(self, error: IntegrityError) -> None:
-        if any(tracker.lost_race(error) for tracker in self.trackers):
-            self.doom = self.doom or _caused(LostCreationError("Another created this saga first."), error)
+        is_unique = self.database.dialect.classify(error.orig) is Fault.UNIQUE
+        if is_unique and self.states.was_inserting(error, self.database.engine.dialect):
+            self.fatal_error = self.fatal_error or _caused(LostCreationError("Another created this saga first."), error)
 
-    def _check_effects(self) -> None:
-        self.check()
-        for effect in self.effects:
-            if type(effect) is Spoiled:
-                raise effect.error
-
-    def _take_updates(self) -> list[updates.StateUpdate]:
-        """Where nothing changed but states, save those that allow it directly: a flush costs more than its SQL."""
-        session = self.session
-        if not (self.trackers and self.database.is_postgres and updates.has_plain_flush(session)):
-            return []
-        tracked = {instance_state(tracker.row) for tracker in self.trackers if tracker.row is not None}
-        if session._deleted or not tracked.issuperset(session._new) or not tracked >= session.identity_map._modified:
-            return []
-        return [update for tracker in self.trackers if (update := tracker.take_update())]
-
-    def _write_effects(self, state: updates.StateUpdate | None = None) -> None:
-        while (effects := self.effects.take()) or state:
-            self.written += effects
-            connection, kept = self.require_connection(), self._keep_one(effects)
-            self.due |= writes.write(self.database, connection, effects, self.now, state=state, kept=kept)
-            state = None
-            for effect in effects:
-                if type(effect) is Then:
-                    effect.run()
-
-    def _keep_one(self, effects: list[object]) -> Row | None:
-        successor = self.link.successor
-        for row in effects if successor and self._kept is None else ():
-            if type(row) is Row and successor and not (row.line or row.timeout or row.at or row.delay):
-                if (lease := successor.lease_for(row.consumer)) is None:
-                    return None
-                row.claim, row.lease, self._kept = outbox.new_claim(), lease, row
-                return row
-        return None
-
-    def _restore(self, savepoint: SessionTransaction) -> None:
-        marked = self._marks.pop(savepoint, [])
-        if self.is_open:
-            self.trackers[:] = [tracker for tracker, _ in marked]
-            for tracker, mark in marked:
-                tracker.restore(mark)
-
-    def _diagnose(self, error: BaseException, is_overdue: bool) -> BaseException:
-        connection = self.connection
-        if connection is None:
-            if self.link.outage is not None:
-                self.is_unreachable = True
-                return self.link.outage
+    def _diagnose(self, error: BaseException) -> AttemptFailed:
+        connection, is_overdue = self.connection, self.deadline.has_passed
+        outage: BaseException | None = self.slot.outage if connection is None else None
+        if connection and connection.outage and (connection.silent or not is_overdue):
+            outage = _caused(self.slot.unavailable(connection.outage), error)
+        if outage is not None:
+            cause = outage
+        elif is_overdue and not isinstance(self.fatal_error, Duplicate):
+            cause = _caused(out_of_time(self.deadline.time_limit), error)
+        elif self.fatal_error is not None:
+            cause = self.fatal_error
+        elif connection and connection.is_conflicted:
+            cause = _caused(ConflictError(f"The database reported: {connection.failure}"), error)
         else:
-            self.has_failed_statement = connection.failure is not None or not self.session.is_active
-            if connection.outage and (connection.silent or not is_overdue):
-                self.is_unreachable = True
-                return _caused(self.link.unavailable(connection.outage), error)
-        if is_overdue and not isinstance(self.doom, Duplicate):
-            return _caused(out_of_time(self.time_limit), error)
-        if self.doom is not None:
-            return self.doom
-        if connection is not None and connection.is_conflicted:
-            return _caused(ConflictError(f"The database reported: {connection.failure}"), error)
-        return error
+            cause = error
+        return AttemptFailed(
+            cause,
+            is_in_doubt=self.phase is Phase.COMMITTING,
+            is_unreachable=outage is not None,
+            has_failed_statement=bool(connection and (connection.failure is not None or not self.session.is_active)),
+            is_overdue=is_overdue,
+        )
+
+
+def unit_of(session: Session, database: Database) -> UnitOfWork | None:
+    """The unit of work of a delivery's session, if that is on this database."""
+    unit = session.relayer_unit if isinstance(session, DeliverySession) else None
+    return unit if isinstance(unit, UnitOfWork) and unit.database is database else None
 
 
 def _caused(error: BaseException, cause: BaseException) -> BaseException:

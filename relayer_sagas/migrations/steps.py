@@ -7,7 +7,7 @@ from sqlalchemy.schema import CreateSchema
 
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.migrations import step_1
-from relayer_sagas.storage.engines import require_backend
+from relayer_sagas.storage.urls import require_backend
 
 STEPS = {1: step_1}
 LATEST = max(STEPS)

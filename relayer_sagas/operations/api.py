@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Callable, Collection, Coroutine
 from datetime import timedelta
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.app.wiring import Wiring, wiring_of
 from relayer_sagas.base.durations import seconds
 from relayer_sagas.base.errors import ConfigurationError, MessageError
 from relayer_sagas.delivery.dead_letters import DeadLetter, DeadLetters
@@ -29,7 +30,7 @@ from relayer_sagas.operations.records import (
     SagaSummary,
 )
 from relayer_sagas.operations.values import ago
-from relayer_sagas.storage.slot import Link
+from relayer_sagas.storage.slot import ConnectionSlot, transaction_on
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -48,34 +49,31 @@ class Operations:
     """
 
     def __init__(self, app: BaseRelayer) -> None:
-        if not isinstance(app, BaseRelayer) or app._runtime.is_async:
+        if not isinstance(app, BaseRelayer) or wiring_of(app).environment.runtime.is_async:
             raise ConfigurationError("Operations takes a Relayer. For an AsyncRelayer, use AsyncOperations.")
         self._app = app
 
-    @classmethod
-    def _of_either(cls, app: BaseRelayer) -> Self:
-        """For an `AsyncRelayer`, its methods must be called through the greenlet bridge."""
-        operations = cls.__new__(cls)
-        operations._app = app
-        return operations
+    @property
+    def _wiring(self) -> Wiring:
+        return wiring_of(self._app)
 
     @property
     def saga_names(self) -> tuple[str, ...]:
-        return tuple(kind.name for kind in sagas.kinds_of(self._app))
+        return tuple(store.name for store in sagas.stores_of(self._wiring))
 
     def status(self) -> tuple[QueueStatus, ...]:
         """Every consumer and route, then any other name that has messages stored."""
-        return health.status(self._app)
+        return health.status(self._wiring)
 
     def health(self, *, max_due_age: timedelta | None = None) -> Health:
         """The database, and the workers running in this process. An outage is a problem in the result, not an error."""
         if max_due_age is not None:
             seconds(max_due_age, "max_due_age", error=MessageError)
-        return health.health(self._app, max_due_age)
+        return health.health(self._wiring, max_due_age)
 
     def saga_counts(self) -> tuple[SagaCounts, ...]:
         """It reads every saga's row."""
-        return sagas.count(self._app)
+        return sagas.count(self._wiring)
 
     def sagas(
         self,
@@ -89,51 +87,55 @@ class Operations:
         limit: int = 50,
     ) -> Page[SagaSummary]:
         """Those that match every filter given, in the order of their primary key."""
-        kind = sagas.kind_named(self._app, name)
+        store = sagas.store_named(self._wiring, name)
         return sagas.search(
-            self._app, kind, key=key, status=status, idle_for=idle_for, tenant=tenant, after=after, limit=limit
+            self._wiring, store, key=key, status=status, idle_for=idle_for, tenant=tenant, after=after, limit=limit
         )
 
     def find_sagas(self, key: object, *, tenant: str | None = None, limit: int = 50) -> tuple[SagaSummary, ...]:
         """The sagas of any name, and unless one is given of any tenant, that have this key."""
-        return sagas.find(self._app, key, tenant, limit)
+        return sagas.find(self._wiring, key, tenant, limit)
 
     def saga(
         self, name: str, key: object, *, tenant: str | None = None, before: int | None = None, limit: int = 100
     ) -> SagaDetail:
         """Its state, its last `limit` history entries, and what it waits for. Raises `SagaNotFoundError`."""
-        return sagas.detail(self._app, sagas.kind_named(self._app, name), key, tenant, before, limit)
+        return sagas.detail(self._wiring, sagas.store_named(self._wiring, name), key, tenant, before, limit)
 
     def reject(self, name: str, key: object, reason: str, *, tenant: str | None = None) -> bool:
         """Reject an active saga, which then compensates. Returns False if it is not active."""
-        return sagas.reject(self._app, sagas.kind_named(self._app, name), key, reason, tenant)
+        return sagas.reject(self._wiring, sagas.store_named(self._wiring, name), key, reason, tenant)
 
     def dead_letter_groups(self, which: DeadLetterFilter = _ALL, *, limit: int = 100) -> tuple[DeadLetterGroup, ...]:
         """By consumer, message type and error class, largest first."""
-        return dead_letters.groups(self._app, which, limit)
+        return dead_letters.groups(self._wiring, which, limit)
 
     def dead_letters(
         self, which: DeadLetterFilter = _ALL, *, after: int | str | None = None, limit: int = 50
     ) -> Page[DeadLetterSummary]:
         """In the order of their ids, which is the order of sending."""
-        return dead_letters.page(self._app, which, after, limit)
+        return dead_letters.page(self._wiring, which, after, limit)
 
     def dead_letter(self, id: int | str) -> DeadLetter:
         """With its envelope and traceback. Raises `DeadLetterNotFoundError`."""
-        return DeadLetters(self._app).get(id)
+        return DeadLetters(lambda: self._wiring.registry).get(id)
 
     def replay(self, which: DeadLetterFilter, *, dry_run: bool = False, progress: Progress = _quietly) -> BulkResult:
         """Queue the matching dead letters again, each once. It commits in batches, and may be stopped and run again."""
-        return dead_letters.count(self._app, which) if dry_run else dead_letters.replay(self._app, which, progress)
+        return (
+            dead_letters.count(self._wiring, which) if dry_run else dead_letters.replay(self._wiring, which, progress)
+        )
 
     def discard(self, which: DeadLetterFilter, *, dry_run: bool = False, progress: Progress = _quietly) -> BulkResult:
         """Drop the matching dead letters for good, logging each. What waited behind them goes on."""
-        return dead_letters.count(self._app, which) if dry_run else dead_letters.discard(self._app, which, progress)
+        return (
+            dead_letters.count(self._wiring, which) if dry_run else dead_letters.discard(self._wiring, which, progress)
+        )
 
     def check(self, *, progress: Progress = _quietly) -> CheckReport:
         """Decode, with this code, whatever is stored and may still be needed. It changes nothing."""
-        with Link(self._app._database) as link:
-            return Check(self._app, link, progress).run()
+        with ConnectionSlot(self._wiring.database) as slot:
+            return Check(self._wiring, slot, progress).run()
 
     def purge(
         self,
@@ -149,32 +151,43 @@ class Operations:
 
         An ended saga goes with its history, and its key can then start again. `names` limits which sagas.
         """
-        app = self._app
+        wiring = self._wiring
         if names is not None and ended_sagas is None:
             raise MessageError("Sagas were named, but no age was given from which ended ones are purged.")
         names = [names] if isinstance(names, str) else names
-        kinds = sagas.kinds_of(app) if names is None else dict.fromkeys(sagas.kind_named(app, name) for name in names)
-        with app._transaction(write=False) as connection:
-            now = app._database.now(connection)
-        ages = {"inbox": app._inbox_retention if inbox is None else inbox, "ended_sagas": ended_sagas}
+        stores = (
+            sagas.stores_of(wiring)
+            if names is None
+            else dict.fromkeys(sagas.store_named(wiring, name) for name in names)
+        )
+        with transaction_on(wiring.database, write=False) as connection:
+            now = wiring.database.now(connection)
+        ages = {"inbox": wiring.environment.inbox_retention if inbox is None else inbox, "ended_sagas": ended_sagas}
         ages["dead_letters"] = dead_letters
         before = {
             name: ago(now, seconds(age, name, error=MessageError)) for name, age in ages.items() if age is not None
         }
-        purge = Purge(app, dry_run, progress)
+        purge = Purge(wiring, dry_run, progress)
         # Sagas go first, so that a dry run counts the same ones: a dead letter keeps its saga until the next purge.
-        for kind in kinds if ended_sagas is not None else ():
-            purge.sagas(kind, before["ended_sagas"])
+        for store in stores if ended_sagas is not None else ():
+            purge.sagas(store, before["ended_sagas"])
         if dead_letters is not None:
             purge.dead_letters(before["dead_letters"])
         purge.inbox(before["inbox"])
         return purge.report
 
 
+class BlockingOperations(Operations):
+    """For either kind of application. For an `AsyncRelayer`, its methods must be called through the greenlet bridge."""
+
+    def __init__(self, app: BaseRelayer) -> None:
+        self._app = app
+
+
 def _awaited(method: Callable[Concatenate[Operations, P], T]) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
     @wraps(method)
     async def twin(self: "AsyncOperations", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        if not self._sync._app._runtime.is_async:
+        if not self._is_async:
             return await asyncio.to_thread(method, self._sync, *args, **kwargs)
         from relayer_sagas.asyncio.runtime import bridge
 
@@ -189,7 +202,8 @@ class AsyncOperations:
     def __init__(self, app: BaseRelayer) -> None:
         if not isinstance(app, BaseRelayer):
             raise ConfigurationError(f"Expected an AsyncRelayer or a Relayer, not {type(app).__name__}.")
-        self._sync = Operations._of_either(app)
+        self._sync = BlockingOperations(app)
+        self._is_async = wiring_of(app).environment.runtime.is_async
 
     @property
     def saga_names(self) -> tuple[str, ...]:

@@ -7,21 +7,20 @@ from dataclasses import replace
 from sqlalchemy import Table
 from sqlalchemy.exc import DBAPIError
 
-from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.app.wiring import Wiring
 from relayer_sagas.base.errors import ConfigurationError, DecodeError, RelayerError, UnknownMessageError
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.operations.records import CheckReport, Finding, Progress
-from relayer_sagas.operations.sagas import all_of, kinds_of
+from relayer_sagas.operations.sagas import all_of, stores_of
 from relayer_sagas.sagas.records import Role
+from relayer_sagas.sagas.repository import StateRepository
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.sagas.stores import DocumentKind, Kind
+from relayer_sagas.sagas.stores import DocumentStore, StateStore
 from relayer_sagas.storage import schema
-from relayer_sagas.storage.records import Row, subject_parts
+from relayer_sagas.storage.records import Identity, QueuedMessage, saga_id_parts
 from relayer_sagas.storage.reports import queues, saga_search
 from relayer_sagas.storage.reports.saga_search import Selection
-from relayer_sagas.storage.slot import Link
-from relayer_sagas.storage.state.states import Identity
-from relayer_sagas.worker.settings import choose_processors
+from relayer_sagas.storage.slot import ConnectionSlot
 
 _PAGE = 1000  # rows to a transaction, so that none lasts long enough to hold back vacuum
 _MOST_FINDINGS = 500
@@ -30,9 +29,9 @@ _NEVER_READ = (DecodeError.__name__, UnknownMessageError.__name__)
 
 
 class Check:
-    def __init__(self, app: BaseRelayer, link: Link, progress: Progress) -> None:
-        self._app, self._link, self._progress = app, link, progress
-        self._database = app._database
+    def __init__(self, wiring: Wiring, slot: ConnectionSlot, progress: Progress) -> None:
+        self._wiring, self._slot, self._progress = wiring, slot, progress
+        self._database = wiring.database
         self._findings: dict[tuple[object, ...], Finding] = {}
         self._checked: Counter[str] = Counter()
 
@@ -40,32 +39,32 @@ class Check:
         if self._check_version():
             self._check_rows(self._database.tables.outbox, "messages")
             self._check_rows(self._database.tables.dead_letters, "dead letters", "error_type")
-            for kind in kinds_of(self._app):
-                if self._check_tables(kind):
-                    self._check_sagas(kind)
+            for store in stores_of(self._wiring):
+                if self._check_tables(store):
+                    self._check_sagas(store)
             self._check_other_documents()
         findings = sorted(self._findings.values(), key=lambda finding: (not finding.is_breaking, -finding.count))
         return CheckReport(tuple(findings), dict(+self._checked))
 
     def _check_version(self) -> bool:
-        choose_processors(self._app, None)
+        self._wiring.registry.require_all_built()
         try:
-            with self._link.transaction(write=False) as connection:
+            with self._slot.transaction(write=False) as connection:
                 schema.check(self._database, connection)
         except ConfigurationError as error:
             self._note("schema", "relayer_schema", None, "its version", error)
         return not self._findings
 
-    def _check_tables(self, kind: Kind) -> bool:
-        mappers = kind.mapper(self._database).base_mapper.self_and_descendants
+    def _check_tables(self, store: StateStore) -> bool:
+        mappers = store.mapper(self._database).base_mapper.self_and_descendants
         is_whole = True
         for table in dict.fromkeys(table for mapper in mappers for table in mapper.tables):
-            with self._link.transaction(write=False) as connection:
+            with self._slot.transaction(write=False) as connection:
                 missing = saga_search.missing_columns(connection, table)
             if missing != []:
                 what = f"lacks the columns {', '.join(missing)}" if missing else "does not exist"
                 error = ConfigurationError(f"The table {table.name} {what}. Migrate it before deploying.")
-                self._note("schema", table.name, None, kind.cls.__name__, error)
+                self._note("schema", table.name, None, store.cls.__name__, error)
                 is_whole = False
         return is_whole
 
@@ -73,7 +72,7 @@ class Check:
         after, read = 0, _PAGE
         while read == _PAGE:
             read = 0
-            with self._link.transaction(write=False) as connection:
+            with self._slot.transaction(write=False) as connection:
                 for row, record in queues.read_rows(connection, table, after, _PAGE, *more):
                     after, read = record.seq, read + 1
                     if (error := self._trouble_with(row)) is None:
@@ -82,98 +81,100 @@ class Check:
                         is_news = record.error_type not in _NEVER_READ
                         self._note("dead letter", row.consumer, row, f"id {row.seq}", error, is_news)
                     else:
-                        place = "timeout" if row.timeout else "compensation" if row.undo else "message"
                         example = f"key {row.key}" if row.key is not None else f"id {row.envelope.id}"
-                        self._note(place, row.consumer, row, example, error)
+                        self._note(row.purpose.value, row.consumer, row, example, error)
             self._count(label, read)
 
-    def _trouble_with(self, row: Row) -> RelayerError | None:
+    def _trouble_with(self, row: QueuedMessage) -> RelayerError | None:
         """What a delivery would fail on before it reached any of the application's handlers."""
-        app = self._app
-        if row.consumer not in app._processors:
+        wiring = self._wiring
+        if row.consumer not in wiring.registry.processors:
             return ConfigurationError(f"This code has no consumer or route named {row.consumer!r}.")
-        consumer = app._consumers.get(row.consumer)
+        consumer = wiring.registry.consumers.get(row.consumer)
         if consumer is None:
             return None  # a route publishes the bytes as they are
         try:
             consumer.decode(row)
-            if row.is_directed:
-                [owner] = consumer.dispatchers_of(row)
-                name, kind = subject_parts(row.subject or "")[0], getattr(owner, "kind", None)
-                if kind is not None and kind.name != name:
+            if row.self_addressed:
+                [saga] = consumer.dispatchers_of(row)
+                name, store = (
+                    saga_id_parts(row.saga_id or "")[0],
+                    saga.store if isinstance(saga, StateRepository) else None,
+                )
+                if store is not None and store.name != name:
                     return ConfigurationError(
-                        f"It is for the saga {name!r}, which is now {kind.name!r}. Set __saga_name__ = {name!r}."
+                        f"It is for the saga {name!r}, which is now {store.name!r}. Set __saga_name__ = {name!r}."
                     )
         except RelayerError as error:
             return error
         return None
 
-    def _check_sagas(self, kind: Kind) -> None:
-        everything = all_of(self._app, kind)
+    def _check_sagas(self, store: StateStore) -> None:
+        everything = all_of(self._wiring, store)
         unended = everything.having("saga_status", *_UNENDED)
         after: Identity | None = None
         while True:
-            with self._link.transaction(write=False) as connection:
+            with self._slot.transaction(write=False) as connection:
                 identities = unended.after(after).identities(connection, _PAGE)
             if not identities:
                 break
-            if not isinstance(kind, DocumentKind):
-                self._check_states(kind, everything, identities)
+            if not isinstance(store, DocumentStore):
+                self._check_states(store, everything, identities)
                 self._count("states", len(identities))
-            if self._app._sagas.compensates(kind):
-                self._check_history([kind.subject_of(everything.named(identity)) for identity in identities])
+            if self._wiring.catalog.compensates(store):
+                self._check_history([store.saga_id_of(everything.named(identity)) for identity in identities])
             after = identities[-1]
-        if isinstance(kind, DocumentKind):
-            self._check_documents(kind, everything)
+        if isinstance(store, DocumentStore):
+            self._check_documents(store, everything)
 
-    def _check_states(self, kind: Kind, everything: Selection, identities: Sequence[Identity]) -> None:
+    def _check_states(self, store: StateStore, everything: Selection, identities: Sequence[Identity]) -> None:
         """A column's type may refuse a stored value, as an Enum does one whose member was removed."""
         try:
-            with self._link.transaction(write=False) as connection:
+            with self._slot.transaction(write=False) as connection:
                 for _ in everything.among(identities).read(connection, _PAGE):
                     pass
         except (RelayerError, DBAPIError):
             raise
         except Exception as error:
             if len(identities) == 1:
-                key = subject_parts(kind.subject_of(everything.named(identities[0])))[2]
-                self._note("state", kind.name, None, f"key {key}", error)
+                key = saga_id_parts(store.saga_id_of(everything.named(identities[0])))[2]
+                self._note("state", store.name, None, f"key {key}", error)
             else:
                 middle = len(identities) // 2
-                self._check_states(kind, everything, identities[:middle])
-                self._check_states(kind, everything, identities[middle:])
+                self._check_states(store, everything, identities[:middle])
+                self._check_states(store, everything, identities[middle:])
 
-    def _check_documents(self, kind: DocumentKind, everything: Selection) -> None:
+    def _check_documents(self, store: DocumentStore, everything: Selection) -> None:
         after: Identity | None = None
         read = _PAGE
         while read == _PAGE:
             read = 0
-            with self._link.transaction(write=False) as connection:
+            with self._slot.transaction(write=False) as connection:
                 for record in everything.after(after).read(connection, _PAGE):
                     after, read = (record.name, record.tenant, record.key), read + 1
                     try:
-                        kind.state_of(record)
+                        store.state_of(record)
                     except RelayerError as error:
                         # One that has ended is read again only if a message arrives late.
                         self._note(
-                            "document", kind.name, None, f"key {record.key}", error, record.saga_status in _UNENDED
+                            "document", store.name, None, f"key {record.key}", error, record.saga_status in _UNENDED
                         )
             self._count("documents", read)
 
-    def _check_history(self, subjects: Sequence[str]) -> None:
+    def _check_history(self, saga_ids: Sequence[str]) -> None:
         undoable, read = (Outcome.APPLIED, Outcome.REJECTED), 0
-        with self._link.transaction(write=False) as connection:
-            for entry in saga_search.read_entries(self._database, connection, subjects, Role.MESSAGE, undoable):
-                row, read = Row(entry.envelope, entry.consumer, subject=entry.subject, undo=""), read + 1
+        with self._slot.transaction(write=False) as connection:
+            for entry in saga_search.read_entries(self._database.tables, connection, saga_ids, Role.MESSAGE, undoable):
+                row, read = QueuedMessage(entry.envelope, entry.consumer, saga_id=entry.saga_id, undo=""), read + 1
                 if error := self._trouble_with(row):
-                    name, _, key = subject_parts(entry.subject)
+                    name, _, key = saga_id_parts(entry.saga_id)
                     self._note("history", name, row, f"key {key}", error)
         self._count("history entries", read)
 
     def _check_other_documents(self) -> None:
-        known = [kind.name for kind in kinds_of(self._app) if isinstance(kind, DocumentKind)]
-        with self._link.transaction(write=False) as connection:
-            others = saga_search.count_other_documents(self._database, connection, known, _UNENDED)
+        known = [store.name for store in stores_of(self._wiring) if isinstance(store, DocumentStore)]
+        with self._slot.transaction(write=False) as connection:
+            others = saga_search.count_other_documents(self._database.tables, connection, known, _UNENDED)
         for name, count, key in others:
             error = ConfigurationError(f"No consumer of this code has a document named {name!r}.")
             self._note("document", name, None, f"key {key}", error, count=count)
@@ -186,7 +187,7 @@ class Check:
         self,
         place: str,
         owner: str,
-        row: Row | None,
+        row: QueuedMessage | None,
         example: str,
         error: Exception,
         is_breaking: bool = True,

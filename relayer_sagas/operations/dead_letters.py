@@ -6,10 +6,9 @@ from dataclasses import asdict, replace
 from datetime import datetime
 from typing import Any
 
-from relayer_sagas.app.relayer import BaseRelayer
-from relayer_sagas.base.errors import ConfigurationError, DeadLetterNotFoundError, MessageError, UnknownMessageError
-from relayer_sagas.base.outcomes import Outcome
-from relayer_sagas.delivery.dead_letters import DeadLetters
+from relayer_sagas.app.wiring import Wiring
+from relayer_sagas.base.errors import ConfigurationError, MessageError, UnknownMessageError
+from relayer_sagas.delivery import dead_letters as letters
 from relayer_sagas.operations.records import (
     BulkResult,
     DeadLetterFilter,
@@ -20,11 +19,10 @@ from relayer_sagas.operations.records import (
     SagaId,
 )
 from relayer_sagas.operations.values import page_size, position, searchable, without_traceback
-from relayer_sagas.storage.postgres import notifications
-from relayer_sagas.storage.queue import inbox
-from relayer_sagas.storage.records import subject_parts
+from relayer_sagas.storage.queue.dead_letters import Conditions
+from relayer_sagas.storage.records import saga_id_parts
 from relayer_sagas.storage.reports import dead_letter_search as search
-from relayer_sagas.storage.reports.dead_letter_search import Conditions
+from relayer_sagas.storage.slot import transaction_on
 
 logger = logging.getLogger("relayer_sagas")
 
@@ -32,7 +30,7 @@ _BATCH = 500
 _MOST_IDS = 10_000
 
 
-def conditions(app: BaseRelayer, which: DeadLetterFilter) -> Conditions:
+def conditions(wiring: Wiring, which: DeadLetterFilter) -> Conditions:
     if not isinstance(which, DeadLetterFilter):
         raise MessageError(f"Expected a DeadLetterFilter, not {which!r:.80}. DeadLetterFilter() matches all.")
     values = asdict(which)
@@ -44,99 +42,92 @@ def conditions(app: BaseRelayer, which: DeadLetterFilter) -> Conditions:
     if moment is not None and not (isinstance(moment, datetime) and moment.utcoffset() is not None):
         raise MessageError(f"failed_before must be a datetime with a time zone, not {moment!r}.")
     texts = {name: searchable(value, f"The filter {name}") for name, value in values.items()}
-    return search.matching(app._database, ids=ids, failed_before=moment, **texts)
+    return search.matching(wiring.database.dialect, ids=ids, failed_before=moment, **texts)
 
 
-def page(app: BaseRelayer, which: DeadLetterFilter, after: int | str | None, limit: int) -> Page[DeadLetterSummary]:
-    where, start = conditions(app, which), position(after or 0, "after")
-    with app._transaction(write=False) as connection:
-        records = search.page(app._database, connection, where, start, page_size(limit) + 1)
+def page(wiring: Wiring, which: DeadLetterFilter, after: int | str | None, limit: int) -> Page[DeadLetterSummary]:
+    where, start = conditions(wiring, which), position(after or 0, "after")
+    with transaction_on(wiring.database, write=False) as connection:
+        records = search.page(wiring.database.tables, connection, where, start, page_size(limit) + 1)
     return Page(tuple(map(_summary, records[:limit])), str(records[limit - 1].seq) if len(records) > limit else None)
 
 
-def groups(app: BaseRelayer, which: DeadLetterFilter, limit: int) -> tuple[DeadLetterGroup, ...]:
-    with app._transaction(write=False) as connection:
-        records = search.groups(app._database, connection, conditions(app, which), page_size(limit))
-    examples = page(app, DeadLetterFilter(ids=tuple(record.example for record in records)), None, limit)
+def groups(wiring: Wiring, which: DeadLetterFilter, limit: int) -> tuple[DeadLetterGroup, ...]:
+    with transaction_on(wiring.database, write=False) as connection:
+        records = search.groups(wiring.database.tables, connection, conditions(wiring, which), page_size(limit))
+    examples = page(wiring, DeadLetterFilter(ids=tuple(record.example for record in records)), None, limit)
     errors = {example.id: example.error for example in examples.items}
-    return tuple(DeadLetterGroup(*record, errors.get(record.example, "")) for record in records)  # type: ignore[call-arg]
+    return tuple(
+        DeadLetterGroup(
+            each.consumer,
+            each.type,
+            each.error_type,
+            each.size,
+            each.first,
+            each.last,
+            each.example,
+            errors.get(each.example, ""),
+        )
+        for each in records
+    )
 
 
-def count(app: BaseRelayer, which: DeadLetterFilter) -> BulkResult:
-    where, now = _as_of_now(app, which)
-    with app._transaction(write=False) as connection:
-        return BulkResult(search.count(app._database, connection, where), now)
+def count(wiring: Wiring, which: DeadLetterFilter) -> BulkResult:
+    where, now = _as_of_now(wiring, which)
+    with transaction_on(wiring.database, write=False) as connection:
+        return BulkResult(search.count(wiring.database.tables, connection, where), now)
 
 
-def replay(app: BaseRelayer, which: DeadLetterFilter, progress: Progress) -> BulkResult:
-    database = app._database
-    where, started = _as_of_now(app, which)
-    done = after = 0
-    while True:
-        with app._transaction() as connection:
-            records = search.lock(database, connection, where, after, _BATCH)
-            if not records:
-                return BulkResult(done, started)
-            seqs, consumers = [record.seq for record in records], {record.consumer for record in records}
-            search.revive(database, connection, seqs, database.now(connection))
-            notifications.notify(database, connection, consumers)
+def replay(wiring: Wiring, which: DeadLetterFilter, progress: Progress) -> BulkResult:
+    where, started = _as_of_now(wiring, which)
+    seq, done, after = wiring.database.tables.dead_letters.c.seq, 0, 0
+    while seqs := [record.seq for record in letters.replay(wiring.environment, [*where, seq > after], _BATCH)]:
         logger.info("These dead letters are queued again: %s.", ", ".join(map(str, seqs)))
-        app._committed((), consumers)
         done, after = done + len(seqs), seqs[-1]
         progress("replayed", done)
+    return BulkResult(done, started)
 
 
-def discard(app: BaseRelayer, which: DeadLetterFilter, progress: Progress, also: Conditions = ()) -> BulkResult:
-    where, started = _as_of_now(app, which)
-    result = BulkResult(0, started)
-    for removed, blocking in _remove_in_batches(app, [*where, *also]):
-        result = replace(result, count=result.count + removed)
-        for seq in blocking:
+def discard(wiring: Wiring, which: DeadLetterFilter, progress: Progress, also: Conditions = ()) -> BulkResult:
+    matching, started = _as_of_now(wiring, which)
+    where, seq, result = [*matching, *also], wiring.database.tables.dead_letters.c.seq, BulkResult(0, started)
+    for records in _batches(wiring, where):
+        plain = [record.seq for record in records if record.undo is None]
+        count = letters.discard(wiring.registry, [*where, seq.in_(plain)], has_no_undo=True) if plain else 0
+        # Each step of a compensation goes alone, since it can be refused.
+        for step in (record.seq for record in records if record.undo is not None):
             try:
-                DeadLetters(app).discard(seq)
-            except DeadLetterNotFoundError:
-                continue
+                count += letters.discard(wiring.registry, [*where, seq == step])
             except (ConfigurationError, UnknownMessageError) as error:
                 result = replace(result, refused=result.refused + 1, refusal=result.refusal or str(error))
-            else:
-                result = replace(result, count=result.count + 1)
+        result = replace(result, count=result.count + count)
         progress("discarded", result.count)
     return result
 
 
-def _remove_in_batches(app: BaseRelayer, where: Conditions) -> Iterator[tuple[int, list[int]]]:
-    """Yields how many it removed, and the ids that it left because each must let the work behind it go on."""
-    database, after = app._database, 0
+def _batches(wiring: Wiring, where: Conditions) -> Iterator[list[Any]]:
+    after = 0
     while True:
-        with app._transaction() as connection:
-            records = search.lock(database, connection, where, after, _BATCH)
-            if not records:
-                return
-            blocking = [record.seq for record in records if record.line or record.undo]
-            rows = search.remove(database, connection, {record.seq for record in records} - set(blocking))
-            now = database.now(connection)
-            for row in rows:
-                inbox.finish(database, connection, row, now)
-        for row in rows:
-            described = (row.seq, row.envelope.type, row.envelope.id, row.consumer)
-            logger.warning("Dead letter %s, %s %s for %s, is discarded.", *described)
-            app._settled(row, Outcome.DISCARDED, None)
+        with transaction_on(wiring.database, write=False) as connection:
+            records = search.page(wiring.database.tables, connection, where, after, _BATCH)
+        if not records:
+            return
+        yield records
         after = records[-1].seq
-        yield len(rows), blocking
 
 
-def _as_of_now(app: BaseRelayer, which: DeadLetterFilter) -> tuple[Conditions, datetime]:
+def _as_of_now(wiring: Wiring, which: DeadLetterFilter) -> tuple[Conditions, datetime]:
     """Leaves out whatever fails from now on, so that the work ends even while a consumer keeps failing."""
-    where = conditions(app, which)
-    with app._transaction(write=False) as connection:
-        now = app._database.now(connection)
-    return [*where, *conditions(app, DeadLetterFilter(failed_before=now))], now
+    where = conditions(wiring, which)
+    with transaction_on(wiring.database, write=False) as connection:
+        now = wiring.database.now(connection)
+    return [*where, *conditions(wiring, DeadLetterFilter(failed_before=now))], now
 
 
 def _summary(record: Any) -> DeadLetterSummary:
     saga = None
     if record.subject:
-        name, tenant, key = subject_parts(record.subject)
+        name, tenant, key = saga_id_parts(record.subject)
         saga = SagaId(name, key, tenant)
     described = (record.seq, record.consumer, record.type, record.message_id, record.key, record.tenant, saga)
     return DeadLetterSummary(

@@ -3,46 +3,52 @@
 from datetime import timedelta
 from time import monotonic
 
-from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.app.wiring import Wiring
 from relayer_sagas.base.errors import ConfigurationError, DatabaseUnavailableError
 from relayer_sagas.operations.records import Health, QueueStatus
 from relayer_sagas.operations.values import spell
 from relayer_sagas.storage import schema
-from relayer_sagas.storage.reports import queues, retention
-from relayer_sagas.storage.slot import Link
-from relayer_sagas.worker.supervisor import Vitals
+from relayer_sagas.storage.reports import queues
+from relayer_sagas.storage.slot import ConnectionSlot, transaction_on
+from relayer_sagas.worker.supervisor import Supervisor, Vitals
 
+_COUNTS = ("due", "scheduled", "retrying", "held", "behind")
 _STALL_SECONDS = 30.0  # a worker's own loop goes round four times a second
 _LONG_TRANSACTION = timedelta(minutes=5)
 _MANY_TRANSACTIONS = 100_000  # for a holder whose age in time is not shown
 
 
-def status(app: BaseRelayer) -> tuple[QueueStatus, ...]:
-    database = app._database
-    with app._transaction(write=False) as connection:
+def status(wiring: Wiring) -> tuple[QueueStatus, ...]:
+    database = wiring.database
+    with transaction_on(wiring.database, write=False) as connection:
         now = database.now(connection)
-        queued = {record.consumer: tuple(record) for record in queues.count_by_consumer(database, connection, now)}
-        dead = queues.count_dead(database, connection)
-    found = []
-    for name in [*app._processors, *sorted({*queued, *dead} - set(app._processors))]:
-        _, due, scheduled, retrying, held, behind, oldest = queued.get(name, (name, 0, 0, 0, 0, 0, None))
-        counts = (due, scheduled, retrying, held, behind, dead.get(name, 0))
-        found.append(QueueStatus(name, *counts, now - oldest if oldest else None, name in app._processors))
+        queued = {record.consumer: record for record in queues.count_by_consumer(database.tables, connection, now)}
+        dead = queues.count_dead(database.tables, connection)
+    found, known = [], wiring.registry.processors
+    for name in [*known, *sorted({*queued, *dead} - set(known))]:
+        record = queued.get(name)
+        counts = {count: getattr(record, count) for count in _COUNTS} if record else {}
+        age = now - record.oldest if record and record.oldest else None
+        found.append(QueueStatus(name, **counts, dead=dead.get(name, 0), oldest_due_age=age, is_known=name in known))
     return tuple(found)
 
 
-def health(app: BaseRelayer, max_due_age: timedelta | None) -> Health:
-    database = app._database
-    workers = [of_worker(worker.vitals()) for worker in app._workers]
+def health(wiring: Wiring, max_due_age: timedelta | None) -> Health:
+    database = wiring.database
+    workers = [
+        of_worker(worker.vitals()) for worker in wiring.environment.signals.workers if isinstance(worker, Supervisor)
+    ]
     problems = [problem for worker in workers for problem in worker.problems]
     warnings = [warning for worker in workers for warning in worker.warnings]
     try:
-        with Link(database) as link, link.transaction(write=False) as connection:
+        with ConnectionSlot(database) as slot, slot.transaction(write=False) as connection:
             if not database.is_checked:
-                schema.check(database, connection, app._sagas.tables)
+                schema.check(database, connection, database.state_tables)
             now = database.now(connection)
-            since = {name: queues.oldest_due(database, connection, name, now) for name in app._processors}
-            holder = retention.oldest_holder(database, connection)
+            since = {
+                name: queues.oldest_due(database.tables, connection, name, now) for name in wiring.registry.processors
+            }
+            holder = database.dialect.oldest_snapshot(connection)
     except (DatabaseUnavailableError, ConfigurationError) as error:
         return Health((str(error), *problems), tuple(warnings))
     ages = {name: now - moment for name, moment in since.items() if moment}
@@ -64,8 +70,8 @@ def of_worker(vitals: Vitals, patience: float = _STALL_SECONDS) -> Health:
         problems.append(f"The worker's loop has not run for {monotonic() - vitals.ticked_at:.0f} s.")
     if vitals.outage is not None:
         problems.append("The worker cannot reach its database, and keeps trying.")
-    if vitals.stuck_lanes:
-        warnings.append(f"Handlers that outlasted their time limit and have not returned: {vitals.stuck_lanes}.")
+    if vitals.stuck_handlers:
+        warnings.append(f"Handlers that outlasted their time limit and have not returned: {vitals.stuck_handlers}.")
     return Health(tuple(problems), tuple(warnings))
 
 

@@ -9,13 +9,18 @@ from sqlalchemy import Connection
 from relayer_sagas.operations.records import Pending, Relation, Stage
 from relayer_sagas.operations.values import spell, without_traceback
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.records import subject_parts
+from relayer_sagas.storage.records import Purpose, purpose_of, saga_id_parts
 from relayer_sagas.storage.reports import queues
+from relayer_sagas.storage.tables import Tables
 
 _MOST = 200  # of each of dead letters, timeouts and other messages
 _LATE_SECONDS = 30  # a message that has been due this long suggests that no worker serves its consumer
 
+_RELATIONS = {
+    Purpose.MESSAGE: Relation.INCOMING,
+    Purpose.TIMEOUT: Relation.TIMEOUT,
+    Purpose.COMPENSATION: Relation.COMPENSATION,
+}
 _NOUNS = {
     Relation.INCOMING: "The incoming {type}",
     Relation.TIMEOUT: "The timeout {timeout!r} ({type})",
@@ -26,22 +31,20 @@ _NOUNS = {
 
 
 def find(
-    database: Database, connection: Connection, subject: str, has_tenants: bool, now: datetime
+    tables: Tables, connection: Connection, saga_id: str, has_tenants: bool, now: datetime
 ) -> tuple[tuple[Pending, ...], bool]:
     """Its pending messages, the most troubled first, and whether there are more than these."""
-    _, tenant, key = subject_parts(subject)
-    dead = queues.dead_about(database, connection, subject, key, _MOST + 1)
-    queued = queues.queued_about(database, connection, subject, key, _MOST + 1)
-    timers = queues.timers_of(database, connection, subject, _MOST + 1)
+    _, tenant, key = saga_id_parts(saga_id)
+    dead = queues.dead_about(tables, connection, saga_id, key, _MOST + 1)
+    queued = queues.queued_about(tables, connection, saga_id, key, _MOST + 1)
+    timers = queues.timers_of(tables, connection, saga_id, _MOST + 1)
     staged = [(record, Stage.DEAD) for record in dead[:_MOST]]
     staged += [(record, _stage(record, now)) for record in (*queued[:_MOST], *timers[:_MOST])]
-    sent = queues.sent_by(database, connection, subject, {record.causation_id or "" for record, _ in staged})
+    sent = queues.sent_by(tables, connection, saga_id, {record.causation_id or "" for record, _ in staged})
     found = []
     for record, stage in staged:
-        if record.subject == subject:
-            relation = (
-                Relation.TIMEOUT if record.timeout else Relation.COMPENSATION if record.undo else Relation.INCOMING
-            )
+        if record.subject == saga_id:
+            relation = _RELATIONS[purpose_of(record)]
         elif record.message_id in sent:
             relation = Relation.SENT
         elif record.correlation_id == key and (record.tenant == tenant or not has_tenants):

@@ -1,30 +1,27 @@
 """`app.sagas`: reading and rejecting sagas from outside a delivery."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
 from sqlalchemy.orm import Session
 
-from relayer_sagas.base.errors import SagaNotFoundError, UnknownMessageError
-from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.base.errors import SagaNotFoundError
+from relayer_sagas.delivery.effects import AfterWrite, write_set
 from relayer_sagas.delivery.send.sending import connection_of, sync_session_of
-from relayer_sagas.delivery.session import DeliverySession
-from relayer_sagas.delivery.unit_of_work import Then
-from relayer_sagas.messages.envelope import Envelope
+from relayer_sagas.delivery.unit_of_work import unit_of
 from relayer_sagas.messages.keys import key_text
-from relayer_sagas.sagas.compensation import Step
+from relayer_sagas.sagas.catalog import SagaCatalog
+from relayer_sagas.sagas.compensation import UndoCursor, next_step
 from relayer_sagas.sagas.diagrams.graph import SagaGraph
 from relayer_sagas.sagas.diagrams.history import SAMPLE, observe
-from relayer_sagas.sagas.records import HistoryEntry, Role, Sent
+from relayer_sagas.sagas.records import HistoryEntry, Role, typed_entry
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.sagas.stores import Kind
-from relayer_sagas.storage.engines import begin_immediate
-from relayer_sagas.storage.queue import writes
-from relayer_sagas.storage.records import Changed, Entry, storable
+from relayer_sagas.sagas.status import move_to
+from relayer_sagas.sagas.stores import StateStore
+from relayer_sagas.storage.records import Identity, storable
+from relayer_sagas.storage.slot import transaction_on
 from relayer_sagas.storage.state import history, states
-
-if TYPE_CHECKING:
-    from relayer_sagas.app.relayer import BaseRelayer
 
 State = TypeVar("State")
 
@@ -32,28 +29,30 @@ State = TypeVar("State")
 class Sagas:
     """A key is its value, in any spelling, or a tuple for a composite primary key."""
 
-    def __init__(self, app: "BaseRelayer") -> None:
-        self._app = app
+    def __init__(self, app: Callable[[], SagaCatalog]) -> None:
+        self._catalog = app
 
     def get(self, state: type[State], key: object, *, tenant: str | None = None) -> State | None:
         """The saga's state as last committed, detached from any session; None if there is no such saga."""
-        kind, _, identity = self._locate(state, key, tenant)
-        database = self._app._database
-        with self._app._transaction(write=False) as connection, Session(connection) as session:
-            row = states.load(session, kind.mapper(database), identity)
-        return None if row is None else kind.state_of(row)
+        store, _, identity = self._locate(state, key, tenant)
+        database = self._catalog().environment.database
+        with transaction_on(database, write=False) as connection, Session(connection) as session:
+            row = states.load(session, store.mapper(database), identity)
+        return None if row is None else store.state_of(row)
 
     def history(
         self, state: type, key: object, *, tenant: str | None = None, compensations: bool = False
     ) -> list[HistoryEntry]:
         """The messages that the saga saw, oldest first. With `compensations`, also the steps that undid them."""
         roles = list(Role) if compensations else [Role.MESSAGE, Role.HANDLER]
-        kind, subject, identity = self._locate(state, key, tenant)
-        database = self._app._database
-        with self._app._transaction(write=False) as connection, Session(connection) as session:
-            if (row := states.load(session, kind.mapper(database), identity)) is not None:
-                subject = kind.subject_of(row)  # which may spell the key differently
-            return [self._typed(entry) for entry in history.entries(database, connection, subject, roles)]
+        store, saga_id, identity = self._locate(state, key, tenant)
+        environment = self._catalog().environment
+        database = environment.database
+        with transaction_on(database, write=False) as connection, Session(connection) as session:
+            if (row := states.load(session, store.mapper(database), identity)) is not None:
+                saga_id = store.saga_id_of(row)  # which may spell the key differently
+            entries = history.entries(database.tables, connection, saga_id, roles)
+        return [typed_entry(entry, environment.router.decode) for entry in entries]
 
     def reject(
         self, state: type, key: object, reason: str, *, tenant: str | None = None, session: Session | None = None
@@ -64,64 +63,42 @@ class Sagas:
         """
         if session is not None:
             return self._reject(sync_session_of(session), state, key, reason, tenant)
-        with self._app._transaction() as connection, Session(connection) as own:
+        catalog = self._catalog()
+        with transaction_on(catalog.environment.database) as connection, Session(connection) as own:
             is_rejected = self._reject(own, state, key, reason, tenant)
-        self._app._committed((), set(self._app._consumers))
+        catalog.environment.signals.wake(catalog.consumers)
         return is_rejected
 
     def diagram(self, state: type, *, sample: int = SAMPLE) -> SagaGraph:
         """The process as declared and as observed, with counts from the history of at most `sample` sagas."""
-        return observe(self._app, self._app._sagas.kind_of(state), sample)
+        catalog = self._catalog()
+        return observe(catalog, catalog.known.of(state), sample)
 
     def _reject(self, session: Session, state: type, key: object, reason: str, tenant: str | None) -> bool:
-        kind, _, identity = self._locate(state, key, tenant)
-        database = self._app._database
-        compensator = self._app._sagas.first_of(kind)[1].compensator
-        connection, mapper = connection_of(session, database), kind.mapper(database)
+        store, _, identity = self._locate(state, key, tenant)
+        catalog = self._catalog()
+        catalog.closer_of(store)  # raises if nothing here could compensate
+        database = catalog.environment.database
+        dialect, connection, mapper = database.dialect, connection_of(session, database), store.mapper(database)
         session.flush()
-        if database.is_postgres:
-            states.lock(session, mapper, identity)
-        else:
-            begin_immediate(connection)
+        dialect.begin_writing(connection)
+        dialect.lock_states(session, mapper, [identity])
         row = states.load(session, mapper, identity, refresh=True)
         if row is None:
             raise SagaNotFoundError(f"No {state.__name__} saga has the key {key!r}.")
         if row.saga_status != SagaStatus.ACTIVE:
             return False
-        subject = kind.subject_of(row)
-        now = row.saga_updated_at = database.now(connection)
-        row.saga_status = SagaStatus.COMPENSATING
+        saga_id, now = store.saga_id_of(row), dialect.now(connection)
+        changed = move_to(row, saga_id, SagaStatus.COMPENSATING, now)
         session.flush()
-        ended = Changed(subject, ended=True)
-        first = partial(compensator.next_row, database, connection, subject, Step(storable(str(reason))), tenant, None)
-        if isinstance(session, DeliverySession) and (transaction := session.relayer_transaction).database is database:
+        first = partial(next_step, catalog, store, connection, saga_id, UndoCursor(storable(str(reason))), tenant, None)
+        if unit := unit_of(session, database):
             # It may have buffered this saga's latest history entry and timeouts, which must be written first.
-            transaction.add([ended, Then(lambda: transaction.effects.append(first()))])
+            unit.add([changed, AfterWrite(lambda: unit.effects.append(first()))])
         else:
-            writes.write(database, connection, [ended, first()], now, notify=not session.twophase)
+            dialect.write(connection, write_set([changed, first()]), now, notify=not session.twophase)
         return True
 
-    def _locate(self, state: type, key: object, tenant: str | None) -> tuple[Kind, str, states.Identity]:
-        kind = self._app._sagas.kind_of(state)
-        return kind, *kind.locate(key_text(key if isinstance(key, tuple) else (key,)), tenant)
-
-    def _typed(self, entry: Entry) -> HistoryEntry:
-        return HistoryEntry(
-            sequence=entry.seq or 0,
-            envelope=entry.envelope,
-            consumer=entry.consumer,
-            role=Role(entry.role),
-            outcome=Outcome(entry.outcome),
-            status=SagaStatus(entry.status),
-            reason=entry.reason,
-            sent=tuple(Sent(*pair) for pair in entry.sent),
-            time=entry.recorded_at,
-            _decode=self._decode,
-        )
-
-    def _decode(self, envelope: Envelope) -> Any:
-        kind = self._app._router.types.get(envelope.type)
-        if kind is None:
-            raise UnknownMessageError(f"No consumer of this application knows {envelope.type!r}.")
-        upcasters = self._app._upcasters
-        return upcasters.decode(kind.codec, kind.name, envelope.body, stored=envelope.version, current=kind.version)
+    def _locate(self, state: type, key: object, tenant: str | None) -> tuple[StateStore, str, Identity]:
+        store = self._catalog().known.of(state)
+        return store, *store.locate(key_text(key if isinstance(key, tuple) else (key,)), tenant)

@@ -2,34 +2,30 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING
 
 from sqlalchemy.orm.attributes import instance_state
 
 from relayer_sagas.base.durations import schedule
 from relayer_sagas.base.errors import DeliveryError, MessageError
+from relayer_sagas.delivery.conflicts import ConflictError
 from relayer_sagas.delivery.delivery import Delivery
-from relayer_sagas.delivery.send.router import Outgoing
-from relayer_sagas.delivery.unit_of_work import ConflictError, Spoiled
+from relayer_sagas.delivery.effects import AbortedStep, Cancelled, Decision, Effect, Outgoing
+from relayer_sagas.sagas.repository import StateRepository
 from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sagas.tracking import Loaded
-from relayer_sagas.storage.records import Cancelled, Row, storable, subject_parts
+from relayer_sagas.storage.compat import is_marked_deleted
+from relayer_sagas.storage.records import QueuedMessage, saga_id_parts, storable
 
-if TYPE_CHECKING:
-    from relayer_sagas.sagas.repository import Keeper
-
-_UNBORN = ""  # stands for the subject while `create` has yet to return the state
+_UNBORN = ""  # stands for the saga id while `create` has yet to return the state
 
 
 @dataclass(slots=True)
-class Ending:
-    """An effect, so that a savepoint can take it back."""
-
+class Ending(Decision):
     status: SagaStatus
     reason: str | None = None
 
 
-class Visit:
+class SagaCall:
     is_new = False
     reason: str | None = None
     was_applied = True
@@ -37,13 +33,13 @@ class Visit:
     _key_values: object = None
     is_active = False  # whether `create` or `transition` is running
 
-    def __init__(self, keeper: "Keeper", delivery: Delivery) -> None:
-        self.keeper = keeper
+    def __init__(self, repository: StateRepository, delivery: Delivery) -> None:
+        self.repository = repository
         self.delivery = delivery
         self.found: list[Loaded] = []  # by `load_by_key`, for a custom `load` to choose from
-        self._start = len(delivery.transaction.effects)
+        self._start = len(delivery.unit.effects)
 
-    def __enter__(self) -> "Visit":
+    def __enter__(self) -> "SagaCall":
         self.delivery.saga = self
         return self
 
@@ -52,11 +48,11 @@ class Visit:
         delivery.saga, delivery.correlation_id = None, delivery.envelope.correlation_id
         if error is not None:
             # Middleware may catch this, and half a transition must not commit.
-            delivery.transaction.effects.append(Spoiled(error))
+            delivery.unit.effects.append(AbortedStep(error))
 
     @property
-    def effects(self) -> list[object]:
-        return self.delivery.transaction.effects[self._start :]
+    def effects(self) -> list[Effect]:
+        return self.delivery.unit.effects[self._start :]
 
     @property
     def ending(self) -> Ending | None:
@@ -64,35 +60,35 @@ class Visit:
 
     def enter(self, loaded: Loaded) -> None:
         self.loaded = loaded
-        self._key_values = self.keeper.kind.key_values(loaded.row)
-        self.delivery.correlation_id = subject_parts(loaded.subject)[2]
+        self._key_values = self.repository.store.key_values(loaded.row)
+        self.delivery.correlation_id = saga_id_parts(loaded.saga_id)[2]
         # If it is held, it is for this saga that it waits, whatever its own key.
-        self.delivery.row.subject = loaded.subject
+        self.delivery.row.saga_id = loaded.saga_id
         if self.is_new:
             for effect in self.effects:
-                if isinstance(effect, Row | Cancelled) and effect.subject == _UNBORN:
-                    effect.subject = loaded.subject
+                if isinstance(effect, QueuedMessage | Cancelled) and effect.saga_id == _UNBORN:
+                    effect.saga_id = loaded.saga_id
 
     def require_intact(self, status: SagaStatus) -> None:
         """After saga code: refuse changes to the row that would cut it off from its history and timeouts."""
         assert self.loaded is not None
-        row, kind, session = self.loaded.row, self.keeper.kind, self.delivery.transaction.session
-        instance, name = instance_state(row), kind.cls.__name__
-        if instance.session_id != session.hash_key or instance.deleted or instance in session._deleted:
+        row, store, session = self.loaded.row, self.repository.store, self.delivery.unit.session
+        instance, name = instance_state(row), store.cls.__name__
+        if instance.session_id != session.hash_key or instance.deleted or is_marked_deleted(session, instance):
             raise DeliveryError(
                 f"The {name} was deleted or expunged. End a saga with ctx.complete(): "
                 "its row stays, so that a repeated starting message cannot start it again."
             )
         if row.saga_status != status:
-            if getattr(row, kind.version_attribute) != self.loaded.expected:  # a reload showed another's commit
-                self.delivery.transaction.fail(ConflictError(f"The {name} became {row.saga_status} meanwhile."))
+            if getattr(row, store.version_attribute) != self.loaded.expected:  # a reload showed another's commit
+                self.delivery.unit.fail(ConflictError(f"The {name} became {row.saga_status} meanwhile."))
             raise DeliveryError(f"{name}.saga_status was assigned. Use ctx.complete() or ctx.reject() instead.")
-        if kind.key_values(row) != self._key_values:
+        if store.key_values(row) != self._key_values:
             raise DeliveryError(f"The {name}'s primary key was changed. A saga keeps the key that create gave it.")
 
     def load_by_key(self, message: object) -> object:
-        key = self.keeper.key_of(self.delivery, message)
-        loaded = None if key is None else self.keeper.find(self.delivery, key, self.delivery.envelope.tenant)
+        key = self.repository.key_of(self.delivery, message)
+        loaded = None if key is None else self.repository.find(self.delivery, key, self.delivery.envelope.tenant)
         if loaded is None:
             return None
         self.found.append(loaded)
@@ -105,35 +101,37 @@ class Visit:
         self._end("reject()", Ending(SagaStatus.COMPENSATING, storable(str(reason))))
 
     def set_timeout(self, name: str, message: object, after: timedelta | None, at: datetime | None) -> str:
-        subject, delivery = self._subject("set_timeout()"), self.delivery
+        saga_id, delivery = self._saga_id("set_timeout()"), self.delivery
         if after is None and at is None:
             raise MessageError(f"The timeout {name!r} needs after= or at=.")
         moment, delay = schedule(after, at)
-        app, cause = delivery.consumer.app, delivery.envelope
-        kind, envelope = app._router.wrap(
+        repository, cause = self.repository, delivery.envelope
+        kind, envelope = delivery.router.wrap(
             message, tenant=cause.tenant, correlation_id=delivery.correlation_id, causation_id=cause.id
         )
-        consumer = app._sagas.consumer_for(self.keeper.kind, kind, delivery.consumer.name)
-        row = Row(envelope, consumer, delivery.correlation_id, subject, timeout=_checked(name), at=moment, delay=delay)
+        consumer = repository.catalog.consumer_for(repository.store, kind, delivery.row.consumer)
+        row = QueuedMessage(
+            envelope, consumer, delivery.correlation_id, saga_id, timeout=_checked(name), at=moment, delay=delay
+        )
         delivery.add(Outgoing(envelope, kind, [row]).effects())
         return envelope.id
 
     def cancel_timeout(self, name: str) -> None:
         # Allowed once the saga has ended too, where there is none left to cancel.
-        subject = self.loaded.subject if self.loaded else self._subject("cancel_timeout()")
-        self.delivery.add([Cancelled(subject, _checked(name))])
+        saga_id = self.loaded.saga_id if self.loaded else self._saga_id("cancel_timeout()")
+        self.delivery.add([Cancelled(saga_id, _checked(name))])
 
     def _end(self, verb: str, ending: Ending) -> None:
-        self._subject(verb)
+        self._saga_id(verb)
         earlier = self.ending
         if earlier and earlier.status is not ending.status:
             raise DeliveryError("A transition cannot both complete and reject its saga.")
         self.delivery.add([ending])
 
-    def _subject(self, verb: str) -> str:
+    def _saga_id(self, verb: str) -> str:
         if not self.is_active:
             raise DeliveryError(f"ctx.{verb} can be used only in create and transition: it needs an active saga.")
-        return self.loaded.subject if self.loaded else _UNBORN
+        return self.loaded.saga_id if self.loaded else _UNBORN
 
 
 def _checked(name: str) -> str:

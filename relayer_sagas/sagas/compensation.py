@@ -1,9 +1,8 @@
 """Undoing a rejected saga from its history. Each step is an outbox row, which queues the next as it commits."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sqlalchemy import Connection
 
@@ -11,21 +10,23 @@ from relayer_sagas.base.interruptions import Obsolete
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery import telemetry
 from relayer_sagas.delivery.delivery import Delivery
-from relayer_sagas.delivery.unit_of_work import Then, Transaction
+from relayer_sagas.delivery.effects import AfterWrite
+from relayer_sagas.delivery.unit_of_work import UnitOfWork
 from relayer_sagas.messages.declare import message, message_type
 from relayer_sagas.messages.envelope import Envelope, new_id
-from relayer_sagas.sagas.call import Visit
+from relayer_sagas.sagas.call import SagaCall
+from relayer_sagas.sagas.catalog import SagaCatalog
+from relayer_sagas.sagas.definition import Method
 from relayer_sagas.sagas.records import Role
-from relayer_sagas.sagas.repository import Keeper
-from relayer_sagas.sagas.saga import overrides
+from relayer_sagas.sagas.repository import StateRepository
 from relayer_sagas.sagas.state import SagaStatus
+from relayer_sagas.sagas.status import move_to
+from relayer_sagas.sagas.stores import StateStore
 from relayer_sagas.sagas.tracking import Loaded
-from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.records import Entry, Row, subject_parts
+from relayer_sagas.storage.records import Entry, QueuedMessage, saga_id_parts
 from relayer_sagas.storage.state import history
 
-if TYPE_CHECKING:
-    from relayer_sagas.sagas.catalog import Catalog
+_UNDOABLE = (Outcome.APPLIED, Outcome.REJECTED)
 
 
 @message("relayer.saga_rejected")
@@ -37,7 +38,7 @@ class SagaRejected:
 
 
 @dataclass(frozen=True)
-class Step:
+class UndoCursor:
     """The `undo` column of a compensation's row."""
 
     reason: str
@@ -45,105 +46,93 @@ class Step:
     was_applied: bool = True
 
     @classmethod
-    def of(cls, row: Row) -> "Step":
+    def of(cls, row: QueuedMessage) -> "UndoCursor":
         return cls(**json.loads(row.undo or ""))
 
     def text(self) -> str:
         return json.dumps(vars(self))
 
 
-class Compensator(Keeper):
+def next_step(
+    catalog: SagaCatalog,
+    store: StateStore,
+    connection: Connection,
+    saga_id: str,
+    after: UndoCursor,
+    tenant: str | None,
+    cause: str | None,
+) -> QueuedMessage:
+    """The step that follows `after`; the first, if that names no entry."""
+    dialect, key, headers = catalog.environment.database.dialect, saga_id_parts(saga_id)[2], telemetry.with_trace(None)
+    entry = None
+    if catalog.compensates(store):
+        earlier = dialect.history_before(saga_id, history.LAST_SEQUENCE if after.entry is None else after.entry)
+        entry = history.newest(dialect.tables, connection, saga_id, Role.MESSAGE, _UNDOABLE, earlier)
+    if entry is None:
+        fields: Any = {"tenant": tenant, "correlation_id": key, "causation_id": cause, "headers": headers}
+        envelope = Envelope.of(SagaRejected(after.reason), **fields)
+        return QueuedMessage(envelope, catalog.closer_of(store), key, saga_id, undo=UndoCursor(after.reason).text())
+    # An id of its own gives the undoing an idempotency key other than the doing's.
+    undone = entry.envelope
+    envelope = replace(undone, id=new_id(), causation_id=undone.id, headers={**undone.headers, **(headers or {})})
+    step = UndoCursor(after.reason, entry.seq, entry.outcome == Outcome.APPLIED)
+    return QueuedMessage(envelope, entry.consumer, key, saga_id, undo=step.text())
+
+
+class Compensator(StateRepository):
     """Runs the steps for one state. As a dispatcher, it handles the last."""
 
-    types = (message_type(SagaRejected),)
-    is_keyed = True
+    kind = message_type(SagaRejected)
 
-    def __init__(self, keeper: Keeper, catalog: "Catalog") -> None:
-        super().__init__(keeper.kind)
-        self._catalog = catalog
-
-    def next_row(
-        self,
-        database: Database,
-        connection: Connection,
-        subject: str,
-        after: Step,
-        tenant: str | None,
-        cause: str | None,
-    ) -> Row:
-        """The step that follows `after`; the first, if that names no entry."""
-        key, headers = subject_parts(subject)[2], telemetry.with_trace(None)
-        entry = None
-        if self._catalog.compensates(self.kind):
-            outcomes = (Outcome.APPLIED, Outcome.REJECTED)
-            entry = history.newest(database, connection, subject, Role.MESSAGE, outcomes, after.entry)
-        if entry is None:
-            fields: Any = {"tenant": tenant, "correlation_id": key, "causation_id": cause, "headers": headers}
-            envelope = Envelope.of(SagaRejected(after.reason), **fields)
-            return Row(envelope, self._catalog.closer_of(self.kind), key, subject, undo=Step(after.reason).text())
-        # An id of its own gives the undoing an idempotency key other than the doing's.
-        undone = entry.envelope
-        envelope = replace(undone, id=new_id(), causation_id=undone.id, headers={**undone.headers, **(headers or {})})
-        step = Step(after.reason, entry.seq, entry.outcome == Outcome.APPLIED)
-        return Row(envelope, entry.consumer, key, subject, undo=step.text())
-
-    def queue_next(self, transaction: Transaction, row: Row, subject: str, after: Step) -> None:
+    def queue_next(self, unit: UnitOfWork, row: QueuedMessage, saga_id: str, after: UndoCursor) -> None:
         def queue() -> None:
-            database, connection, envelope = transaction.database, transaction.require_connection(), row.envelope
-            transaction.effects.append(
-                self.next_row(database, connection, subject, after, envelope.tenant, envelope.id)
-            )
+            connection, cause = unit.require_connection(), row.envelope
+            unit.effects.append(next_step(self.catalog, self.store, connection, saga_id, after, cause.tenant, cause.id))
 
         # Once this delivery's own history entry is written, since the rejecting message is undone too.
-        transaction.effects.append(Then(queue))
+        unit.effects.append(AfterWrite(queue))
 
-    def undo(self, delivery: Delivery, saga: Any) -> None:
-        step = Step.of(delivery.row)
-        with Visit(self, delivery) as visit:
-            loaded = self._enter(visit, step)
-            delivery.call(saga.compensate, loaded.state, delivery.message)
-            visit.require_intact(SagaStatus.COMPENSATING)
+    def undo(self, delivery: Delivery, compensate: Method | None) -> None:
+        step = UndoCursor.of(delivery.row)
+        with SagaCall(self, delivery) as call:
+            loaded = self._enter(call, step)
+            if compensate:
+                delivery.call(compensate, loaded.state, delivery.message)
+            call.require_intact(SagaStatus.COMPENSATING)
             self.save(delivery, loaded, SagaStatus.COMPENSATING)
-            self.record(delivery, loaded, Role.COMPENSATION, Outcome.APPLIED, visit.effects, step.reason)
-        self.queue_next(delivery.transaction, delivery.row, loaded.subject, step)
+            self.record(delivery, loaded, Role.COMPENSATION, Outcome.APPLIED, call.effects, step.reason)
+        self.queue_next(delivery.unit, delivery.row, loaded.saga_id, step)
 
     def dispatch(self, delivery: Delivery) -> None:
-        step = Step.of(delivery.row)
-        with Visit(self, delivery) as visit:
-            loaded = self._enter(visit, step)
-            sagas = [saga for saga in self._catalog.sagas_of(self.kind) if overrides(saga, "on_rejected")]
-            # Classes that inherit one on_rejected call it once between them.
-            for saga in {type(saga).on_rejected: saga for saga in sagas}.values():
-                delivery.call(saga.on_rejected, loaded.state)
-            visit.require_intact(SagaStatus.COMPENSATING)
+        step = UndoCursor.of(delivery.row)
+        with SagaCall(self, delivery) as call:
+            loaded = self._enter(call, step)
+            methods = filter(None, (each.on_rejected for each in self.catalog.definitions_of(self.store)))
+            for on_rejected in dict(methods).values():
+                delivery.call(on_rejected, loaded.state)
+            call.require_intact(SagaStatus.COMPENSATING)
             self.save(delivery, loaded, SagaStatus.REJECTED)
-            self.record(delivery, loaded, Role.REJECTION, Outcome.APPLIED, visit.effects, step.reason)
+            self.record(delivery, loaded, Role.REJECTION, Outcome.APPLIED, call.effects, step.reason)
 
-    def prepare(self, transaction: Transaction, deliveries: Sequence[Delivery]) -> None:
-        pass
-
-    def reject(self, delivery: Delivery, reason: str) -> bool:
-        return False
-
-    def skip(self, transaction: Transaction, row: Row) -> None:
-        step, subject = Step.of(row), row.subject or ""
-        state = self.fetch(transaction, self.kind.identity_of(subject), lock=True)
+    def skip(self, unit: UnitOfWork, row: QueuedMessage) -> None:
+        step, saga_id = UndoCursor.of(row), row.saga_id or ""
+        state = self.fetch(unit, self.store.identity_of(saga_id), lock=True)
         if state is None or state.saga_status != SagaStatus.COMPENSATING:
             return
         if step.entry is None:
-            state.saga_status, state.saga_updated_at = SagaStatus.REJECTED, transaction.now
+            unit.effects.append(move_to(state, saga_id, SagaStatus.REJECTED, unit.now))
         else:
-            self.queue_next(transaction, row, subject, step)
-        if self._catalog.keeps_history(row.consumer):
+            self.queue_next(unit, row, saga_id, step)
+        if self.keeps_history:
             role = Role.REJECTION if step.entry is None else Role.COMPENSATION
-            described = (role, Outcome.DISCARDED, state.saga_status, step.reason, (), transaction.now)
-            transaction.effects.append(Entry(row.envelope, row.consumer, subject, *described))
+            described = (role, Outcome.DISCARDED, state.saga_status, step.reason, (), unit.now)
+            unit.effects.append(Entry(row.envelope, row.consumer, saga_id, *described))
 
-    def _enter(self, visit: Visit, step: Step) -> Loaded:
-        delivery = visit.delivery
-        loaded = self.find_subject(delivery, delivery.row.subject or "")
+    def _enter(self, call: SagaCall, step: UndoCursor) -> Loaded:
+        delivery = call.delivery
+        loaded = self.find_by_id(delivery, delivery.row.saga_id or "")
         if loaded is None or loaded.row.saga_status != SagaStatus.COMPENSATING:
-            delivery.transaction.fail(Obsolete("Its saga is no longer compensating."))
-        visit.enter(loaded)
-        visit.reason, visit.was_applied = step.reason, step.was_applied
+            delivery.unit.fail(Obsolete("Its saga is no longer compensating."))
+        call.enter(loaded)
+        call.reason, call.was_applied = step.reason, step.was_applied
         return loaded

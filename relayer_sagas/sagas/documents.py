@@ -7,7 +7,7 @@ from pydantic import BaseModel, PrivateAttr
 
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.messages.declare import check_version
-from relayer_sagas.sagas.state import SagaStatus, Standing
+from relayer_sagas.sagas.state import DocumentMeta, SagaStatus
 
 
 class SagaDocument(BaseModel):
@@ -18,7 +18,7 @@ class SagaDocument(BaseModel):
 
     __saga_name__: ClassVar[str | None] = None
     __saga_body_version__: ClassVar[int] = 1
-    _standing: Standing = PrivateAttr(default_factory=Standing)
+    _saga_meta: DocumentMeta = PrivateAttr(default_factory=DocumentMeta)
 
     def __init_subclass__(cls, *, name: str | None = None, version: int = 1, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -27,18 +27,21 @@ class SagaDocument(BaseModel):
             raise ConfigurationError(f"The name of {cls.__name__} must be text, not {name!r}.")
         cls.__saga_name__, cls.__saga_body_version__ = name, version
 
+    def __saga_loaded__(self, meta: DocumentMeta) -> None:
+        self._saga_meta = meta
+
     @property
     def saga_version(self) -> int:
         """0 for a document that has not been saved."""
-        return self._standing.version
+        return self._saga_meta.version
 
     @property
     def saga_status(self) -> SagaStatus:
-        return self._standing.status
+        return self._saga_meta.status
 
     @property
     def saga_updated_at(self) -> datetime | None:
-        return self._standing.updated_at
+        return self._saga_meta.updated_at
 
     @property
     def is_completed(self) -> bool:

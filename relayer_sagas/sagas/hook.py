@@ -9,28 +9,28 @@ from sqlalchemy.orm.exc import StaleDataError
 
 from relayer_sagas.base.errors import ConfigurationError, DeliveryError, RelayerError
 from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery.context import delivery_of
 from relayer_sagas.delivery.delivery import Delivery
+from relayer_sagas.delivery.effects import Decision, Outgoing
 from relayer_sagas.delivery.hooks import EnvelopeHook
-from relayer_sagas.delivery.send.router import Outgoing
-from relayer_sagas.delivery.unit_of_work import Transaction
 from relayer_sagas.messages.declare import message_types
 from relayer_sagas.messages.envelope import Envelope
+from relayer_sagas.sagas.catalog import SagaCatalog
 from relayer_sagas.sagas.records import Role
-from relayer_sagas.sagas.repository import Keeper
+from relayer_sagas.sagas.repository import StateRepository
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.sagas.stores import DocumentKind, is_document
-from relayer_sagas.sagas.tracking import Creating, Loaded, put_back
-from relayer_sagas.storage.records import Row, subject_parts
+from relayer_sagas.sagas.stores import DocumentStore, is_document
+from relayer_sagas.sagas.tracking import Loaded, put_back
+from relayer_sagas.storage.records import saga_id_parts
 
 if TYPE_CHECKING:
-    from relayer_sagas.sagas.catalog import Catalog
     from relayer_sagas.sagas.documents import SagaDocument
 
 Document = TypeVar("Document", bound="SagaDocument")
 
 _COMPLETION_ATTEMPTS = 3
 
-_current: ContextVar["SagaScope[Any] | None"] = ContextVar("relayer_saga", default=None)
+_current: ContextVar["_Scope | None"] = ContextVar("relayer_saga", default=None)
 
 
 class SagaScope(Generic[Document]):
@@ -66,31 +66,41 @@ class SagaScope(Generic[Document]):
             raise DeliveryError("This saga scope has ended with its message.")
         if any((earlier.state is None) != (intent.state is None) for earlier in self._intents()):
             error = DeliveryError("set_state() and complete() cannot both be called for one message. Call one of them.")
-            self._delivery.transaction.fail(error)
+            self._delivery.unit.fail(error)
         self._delivery.add([intent])
 
     def _intents(self) -> list["_Intent"]:
-        return [each for each in self._delivery.transaction.effects if type(each) is _Intent and each.scope is self]
+        return [each for each in self._delivery.unit.effects if type(each) is _Intent and each.scope is self]
 
 
-class _Intent:
-    """A new state, or None for completion. It is an effect, so that a savepoint can take it back."""
+class _Intent(Decision):
+    """A new state, or None for completion."""
 
     def __init__(self, scope: SagaScope[Any], state: "SagaDocument | None") -> None:
         self.scope = scope
         self.state = state
 
 
-class _ScopeTracker(Creating):
-    """Has a savepoint take back in-place edits, also of a document that has no row yet."""
+class _Scope(SagaScope[Any]):
+    """With what only the library may call. It has a savepoint take back in-place edits, also before there is a row."""
 
-    def __init__(self, scope: SagaScope[Any], kind: DocumentKind) -> None:
-        super().__init__(scope._delivery.transaction, kind)
-        self._scope = scope
+    @property
+    def delivery(self) -> Delivery:
+        return self._delivery
+
+    @property
+    def is_open(self) -> bool:
+        return self._is_open
+
+    def abandon(self) -> None:
+        self._is_open = False
+
+    def close(self) -> list[_Intent]:
+        self._state, self._is_open = self.state, False
+        return self._intents()
 
     def mark(self) -> Any:
-        state = self._scope.state
-        return state, deepcopy(state.__dict__)
+        return self.state, deepcopy(self.state.__dict__)
 
     def restore(self, mark: Any) -> None:
         put_back(*mark)
@@ -106,7 +116,7 @@ def current_saga(document: type[Any] | None = None, /) -> SagaScope[Any] | None:
     Name the document's class to have the scope typed; it is then None for any other document.
     """
     scope = _current.get()
-    if scope is None or not scope._is_open or (document is not None and not isinstance(scope.state, document)):
+    if scope is None or not scope.is_open or (document is not None and not isinstance(scope.state, document)):
         return None
     return scope
 
@@ -125,30 +135,27 @@ class SagaHook(EnvelopeHook):
         self.types = message_types(messages)
 
     def before_dispatch(self, envelope: Envelope, ctx: Any) -> None:
-        delivery: Delivery | None = ctx and ctx._delivery
-        owner = delivery and delivery.consumer.owners.get(envelope.type)
-        if delivery and isinstance(owner, HookKeeper) and owner.hook is self:
-            _current.set(owner.open(delivery))
-        elif (outer := _current.get()) and outer._delivery is not delivery:
+        delivery = delivery_of(ctx) if ctx else None
+        if delivery and isinstance(delivery.stateful, HookRepository) and delivery.stateful.hook is self:
+            _current.set(delivery.stateful.open(delivery))
+        elif (outer := _current.get()) and outer.delivery is not delivery:
             _current.set(None)  # this delivery was begun inside another's handler
 
     def abandon_scope(self, envelope: Envelope, ctx: Any) -> None:
-        if (scope := _current.get()) and ctx and scope._delivery is ctx._delivery:
-            scope._is_open = False
+        if (scope := _current.get()) and ctx and scope.delivery is delivery_of(ctx):
+            scope.abandon()
 
 
-class HookKeeper(Keeper):
-    """A `SagaHook` in one application."""
+class HookRepository(StateRepository):
+    """A `SagaHook` in one consumer."""
 
-    kind: DocumentKind
-    is_keyed = True
+    store: DocumentStore
 
-    def __init__(self, hook: SagaHook, catalog: "Catalog") -> None:
-        super().__init__(catalog.kind_of(hook.document))
+    def __init__(self, hook: SagaHook, catalog: SagaCatalog, keeps_history: bool) -> None:
+        super().__init__(hook.document, catalog, keeps_history)
         self.hook = hook
-        self.types = hook.types
 
-    def open(self, delivery: Delivery) -> SagaScope[Any] | None:
+    def open(self, delivery: Delivery) -> _Scope | None:
         key = self.key_of(delivery, delivery.message)
         if key is None:
             return None
@@ -158,34 +165,27 @@ class HookKeeper(Keeper):
             if loaded.row.saga_status != SagaStatus.ACTIVE:
                 return None
         state = loaded.state if loaded else self.hook.document()
-        scope = SagaScope(delivery, state, is_new=loaded is None)
-        delivery.correlation_id = subject_parts(self.kind.locate(key, delivery.envelope.tenant)[0])[2]
-        start, before = len(delivery.transaction.effects), self.kind.codec.encode(state)
-        _ScopeTracker(scope, self.kind)
+        scope = _Scope(delivery, state, is_new=loaded is None)
+        delivery.correlation_id = saga_id_parts(self.store.locate(key, delivery.envelope.tenant)[0])[2]
+        start, before = len(delivery.unit.effects), self.store.body_of(state)
+        delivery.unit.states.documents.append(scope)
+        self.expect_creation(delivery.unit)
         delivery.savers.append(partial(self._close, scope, key, loaded, before, start))
         return scope
 
-    def reject(self, delivery: Delivery, reason: str) -> bool:
-        return False
-
-    def skip(self, transaction: Transaction, row: Row) -> None:
-        pass
-
-    def _close(self, scope: SagaScope[Any], key: str, loaded: Loaded | None, before: bytes, start: int) -> None:
+    def _close(self, scope: _Scope, key: str, loaded: Loaded | None, before: bytes, start: int) -> None:
         """Saved with the handler's own work, not as an after-hook, so that no hook policy can drop it."""
-        delivery, transaction = scope._delivery, scope._delivery.transaction
-        state = scope._state = scope.state
-        scope._is_open = False
-        intents, effects = scope._intents(), transaction.effects[start:]
+        delivery, unit = scope.delivery, scope.delivery.unit
+        intents, state, effects = scope.close(), scope.state, unit.effects[start:]
         completes = bool(intents) and intents[-1].state is None
-        is_changed = (bool(intents) and not completes) or self.kind.codec.encode(state) != before
+        is_changed = (bool(intents) and not completes) or self.store.body_of(state) != before
         sends = any(type(effect) is Outgoing for effect in effects)
         if not (is_changed or sends or completes):
             return
         if loaded is None:
-            row = self.kind.new_row(state, transaction.session, transaction.database, key, delivery.envelope.tenant)
-            transaction.session.add(row)
-            loaded = self.watch(delivery, row, state, self.kind.subject_of(row))
+            row = self.store.new_row(state, unit.session, unit.database, key, delivery.envelope.tenant)
+            unit.session.add(row)
+            loaded = self.watch(delivery, row, state, self.store.saga_id_of(row))
         elif not (is_changed or sends or delivery.used_session):
             return self._complete(delivery, loaded)
         loaded.state = state
@@ -195,20 +195,20 @@ class HookKeeper(Keeper):
 
     def _complete(self, delivery: Delivery, loaded: Loaded) -> None:
         """Nothing else was decided from the state that was read, so a newer one may be completed just as well."""
-        transaction = delivery.transaction
+        unit = delivery.unit
         for _ in range(_COMPLETION_ATTEMPTS):
             try:
-                with transaction.session.begin_nested():
+                with unit.session.begin_nested():
                     self.save(delivery, loaded, SagaStatus.COMPLETED)
                     self.record(delivery, loaded, Role.HANDLER, Outcome.APPLIED, ())
                 return
             except StaleDataError:
-                transaction.trackers.remove(loaded)
-                transaction.session.expunge(loaded.row)
-            newer = self.find_subject(delivery, loaded.subject)
+                unit.states.loaded.remove(loaded)
+                unit.session.expunge(loaded.row)
+            newer = self.find_by_id(delivery, loaded.saga_id)
             if newer is None or newer.row.saga_status != SagaStatus.ACTIVE:
                 return
             loaded = newer
         raise RelayerError(
-            f"The {self.kind.name!r} document changed under each of {_COMPLETION_ATTEMPTS} attempts to complete it."
+            f"The {self.store.name!r} document changed under each of {_COMPLETION_ATTEMPTS} attempts to complete it."
         )

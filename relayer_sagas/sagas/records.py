@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.sagas.state import SagaStatus
+from relayer_sagas.storage.records import Entry
 
 
 class Role(StrEnum):
@@ -43,3 +44,18 @@ class HistoryEntry:
     def message(self) -> Any:
         """The typed message, lifted to today's version. Raises if it cannot be read; `envelope` has the bytes."""
         return self._decode(self.envelope)
+
+
+def typed_entry(entry: Entry, decode: Callable[[Envelope], Any]) -> HistoryEntry:
+    return HistoryEntry(
+        sequence=entry.seq or 0,
+        envelope=entry.envelope,
+        consumer=entry.consumer,
+        role=Role(entry.role),
+        outcome=Outcome(entry.outcome),
+        status=SagaStatus(entry.status),
+        reason=entry.reason,
+        sent=tuple(Sent(*pair) for pair in entry.sent),
+        time=entry.recorded_at,
+        _decode=decode,
+    )

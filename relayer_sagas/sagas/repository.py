@@ -3,118 +3,105 @@
 from collections.abc import Sequence
 from typing import Any
 
+from sqlalchemy.orm import Mapper
 from sqlalchemy.orm.attributes import instance_state
 
 from relayer_sagas.base.errors import MessageError
-from relayer_sagas.base.interruptions import DeadLetter, Duplicate
+from relayer_sagas.base.interruptions import DeadLetterRequested, Duplicate
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery.delivery import Delivery
-from relayer_sagas.delivery.send.router import Outgoing
-from relayer_sagas.delivery.unit_of_work import Transaction
+from relayer_sagas.delivery.effects import Effect, Outgoing
+from relayer_sagas.delivery.unit_of_work import UnitOfWork
 from relayer_sagas.messages.declare import message_type
+from relayer_sagas.sagas.catalog import SagaCatalog
 from relayer_sagas.sagas.records import Role
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.sagas.stores import Kind
+from relayer_sagas.sagas.status import move_to
 from relayer_sagas.sagas.tracking import Loaded
-from relayer_sagas.storage.queue.inbox import Rider
-from relayer_sagas.storage.records import Changed, Entry, subject_parts
+from relayer_sagas.storage.records import Entry, Identity, saga_id_parts
 from relayer_sagas.storage.state import states
 
 
-class Keeper:
-    def __init__(self, kind: Kind) -> None:
-        self.kind = kind
+class StateRepository:
+    is_keyed = True
 
-    def subject(self, key: str, tenant: str | None) -> str | None:
+    def __init__(self, state: object, catalog: SagaCatalog, keeps_history: bool) -> None:
+        self.store = catalog.known.of(state)
+        self.mapper = self.store.mapper(catalog.environment.database)
+        self.catalog = catalog
+        self.keeps_history = keeps_history
+
+    def saga_id(self, key: str, tenant: str | None) -> str | None:
         try:
-            return self.kind.locate(key, tenant)[0]
+            return self.store.locate(key, tenant)[0]
         except MessageError:
             return None
 
-    def rider(self, transaction: Transaction, subject: str) -> Rider | None:
-        session, mapper = transaction.session, self.kind.mapper(transaction.database)
-        if not states.can_restore(session, mapper) or subject_parts(subject)[0] != self.kind.name:
-            return None
-        return Rider(session, mapper, self.kind.identity_of(subject))
-
-    def prepare(self, transaction: Transaction, deliveries: Sequence[Delivery]) -> None:
-        kind, session = self.kind, transaction.session
-        subjects = [delivery.row.subject for delivery in deliveries if delivery.row.subject is not None]
-        subjects = [subject for subject in subjects if subject_parts(subject)[0] == kind.name]
-        if len(subjects) < 2:
-            return
-        mapper, identities = kind.mapper(transaction.database), [kind.identity_of(subject) for subject in subjects]
-        if transaction.lock and transaction.database.is_postgres:
-            states.lock_many(session, mapper, identities)
-        loaded = states.load_many(session, mapper, identities, transaction.database.is_postgres)
-        found = {instance_state(row).identity: row for row in loaded}
-        rows = [found.pop(identity, None) for identity in identities]
-        if not found:  # else the database matches keys more loosely than Python does, and each must ask it
-            transaction.memo.update(zip(subjects, rows, strict=True))
+    def locate(self, saga_id: str) -> tuple[Mapper[Any], Identity] | None:
+        name, tenant, key = saga_id_parts(saga_id)
+        return (self.mapper, self.store.locate(key, tenant)[1]) if name == self.store.name else None
 
     def key_of(self, delivery: Delivery, message: object) -> str | None:
-        kind = delivery.consumer.types[delivery.envelope.type]
-        if type(message) is not kind.cls:
-            kind = message_type(type(message))
+        kind = message_type(type(message))
         try:
             return kind.key_of(message) if kind.key_fields else delivery.envelope.correlation_id
         except MessageError as error:
-            raise DeadLetter() from error
+            raise DeadLetterRequested() from error
 
     def find(self, delivery: Delivery, key: str, tenant: str | None, *, lock: bool = False) -> Loaded | None:
         try:
-            subject, identity = self.kind.locate(key, tenant)
+            saga_id, identity = self.store.locate(key, tenant)
         except MessageError as error:
-            raise DeadLetter() from error
-        transaction = delivery.transaction
-        if not lock and subject in transaction.memo:
-            row = transaction.memo.pop(subject)
+            raise DeadLetterRequested() from error
+        unit = delivery.unit
+        if not lock and saga_id in unit.states.preloaded:
+            row = unit.states.preloaded.pop(saga_id)
         else:
-            row = self.fetch(transaction, identity, lock=lock or transaction.lock)
+            row = self.fetch(unit, identity, lock=lock or unit.locks_states)
         if row is None:
             return None
         if instance_state(row).identity != identity:  # the column has its own idea of equality, such as ignoring case
-            subject = self.kind.subject_of(row)
-        return self.watch(delivery, row, self.kind.state_of(row), subject)
+            saga_id = self.store.saga_id_of(row)
+        return self.watch(delivery, row, self.store.state_of(row), saga_id)
 
-    def find_subject(self, delivery: Delivery, subject: str, *, lock: bool = False) -> Loaded | None:
-        name, tenant, key = subject_parts(subject)
-        if name != self.kind.name:
-            raise DeadLetter(
-                f"It is for the saga {name!r}, but the consumer's state is now {self.kind.name!r}. "
+    def find_by_id(self, delivery: Delivery, saga_id: str, *, lock: bool = False) -> Loaded | None:
+        name, tenant, key = saga_id_parts(saga_id)
+        if name != self.store.name:
+            raise DeadLetterRequested(
+                f"It is for the saga {name!r}, but the consumer's state is now {self.store.name!r}. "
                 f"If its table was renamed, set __saga_name__ = {name!r}."
             )
         return self.find(delivery, key, tenant, lock=lock)
 
-    def fetch(self, transaction: Transaction, identity: states.Identity, *, lock: bool) -> Any:
-        session, mapper = transaction.session, self.kind.mapper(transaction.database)
+    def fetch(self, unit: UnitOfWork, identity: Identity, *, lock: bool) -> Any:
+        session, mapper = unit.session, self.mapper
         if not lock:
             return states.load(session, mapper, identity)
         # Flushed first, so that reading afresh overwrites nothing that an earlier handler changed.
         session.flush()
-        if transaction.database.is_postgres:
-            states.lock(session, mapper, identity)
+        unit.database.dialect.lock_states(session, mapper, [identity])
         return states.load(session, mapper, identity, refresh=True)
 
-    def watch(self, delivery: Delivery, row: Any, state: Any, subject: str) -> Loaded:
+    def watch(self, delivery: Delivery, row: Any, state: Any, saga_id: str) -> Loaded:
         if instance_state(row).mapper.relationships:
             delivery.used_session = True  # through them it can reach any row
-        return Loaded(delivery.transaction, self.kind, row, state, subject)
+        return Loaded(delivery.unit, self.store, row, state, saga_id)
 
     def refuse_repeat(self, delivery: Delivery, loaded: Loaded) -> None:
-        if loaded.row.saga_last_delivery == delivery.idempotency_key and not delivery.changed_subject:
-            delivery.transaction.fail(Duplicate())
+        if loaded.row.saga_last_delivery == delivery.idempotency_key and not delivery.changed_saga:
+            delivery.unit.fail(Duplicate())
 
     def save(self, delivery: Delivery, loaded: Loaded, status: SagaStatus) -> None:
         """Change the row whatever the state did, so that the flush checks its version."""
         row = loaded.row
-        self.kind.store(row, loaded.state)
-        if row.saga_status != status:
-            row.saga_status = status
+        self.store.write_back(row, loaded.state)
         row.saga_last_delivery = loaded.saved_by = delivery.idempotency_key
-        row.saga_updated_at = delivery.transaction.now
-        delivery.changed_subject = True
-        delivery.transaction.effects.append(Changed(loaded.subject, ended=status != SagaStatus.ACTIVE))
+        delivery.changed_saga = True
+        delivery.unit.effects.append(move_to(row, loaded.saga_id, status, delivery.unit.now))
+
+    def expect_creation(self, unit: UnitOfWork) -> None:
+        """From now on, a unique violation on inserting into the state's table may be a lost race."""
+        unit.states.creating.add(self.mapper.base_mapper.local_table)  # type: ignore[arg-type]
 
     def record(
         self,
@@ -122,12 +109,12 @@ class Keeper:
         loaded: Loaded,
         role: Role,
         outcome: Outcome,
-        effects: Sequence[object],
+        effects: Sequence[Effect],
         reason: str | None = None,
     ) -> None:
-        consumer, transaction = delivery.consumer, delivery.transaction
-        if consumer.keeps_history:
+        unit = delivery.unit
+        if self.keeps_history:
             sent = [(each.envelope.id, each.envelope.type) for each in effects if type(each) is Outgoing]
             status = loaded.row.saga_status
-            described = (consumer.name, loaded.subject, role, outcome, status, reason, sent, transaction.now)
-            transaction.effects.append(Entry(delivery.envelope, *described))
+            described = (delivery.row.consumer, loaded.saga_id, role, outcome, status, reason, sent, unit.now)
+            unit.effects.append(Entry(delivery.envelope, *described))

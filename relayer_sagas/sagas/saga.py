@@ -1,14 +1,11 @@
 """The base classes of sagas."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, get_args, get_origin
+from typing import TYPE_CHECKING, Generic, TypeVar, cast
 
-from relayer_sagas.base.errors import ConfigurationError
-from relayer_sagas.delivery.context import Context
+from relayer_sagas.delivery.context import BaseContext, Context, delivery_of
 
 if TYPE_CHECKING:
-    from relayer_sagas.delivery.context import BaseContext
-    from relayer_sagas.sagas.call import Visit
     from relayer_sagas.sagas.documents import SagaDocument
     from relayer_sagas.sagas.state import SagaState
 
@@ -48,34 +45,5 @@ class Saga(BaseSaga[State, Messages]):
         """Called instead of `transition` once the saga is not active, with its row locked. It may write and send."""
 
 
-def load_by_key(message: object, ctx: "BaseContext") -> object:
-    return cast("Visit", ctx._saga("load()")).load_by_key(message)
-
-
-def overrides(saga: object, method: str) -> bool:
-    """Whether the application wrote this method, rather than leaving the library's default."""
-    function = getattr(saga, method)
-    return not getattr(function, "__module__", "").startswith("relayer_sagas.")
-
-
-def parameters_of(saga: object) -> tuple[Any, Any]:
-    """The state and the messages that its class names, through any generic classes in between."""
-    found = _resolve(type(saga), get_args(getattr(saga, "__orig_class__", None)))
-    if found is None or any(isinstance(each, TypeVar) for each in found):
-        name = type(saga).__name__
-        raise ConfigurationError(f"{name} must name its state and messages, as in 'class {name}(Saga[Order, Placed])'.")
-    return found
-
-
-def _resolve(cls: type, arguments: tuple[Any, ...]) -> tuple[Any, Any] | None:
-    if cls is BaseSaga:
-        return (arguments[0], arguments[1]) if arguments else None
-    given = dict(zip(getattr(cls, "__parameters__", ()), arguments, strict=False))
-    for base in cls.__dict__.get("__orig_bases__", cls.__bases__):
-        origin = get_origin(base) or base
-        if isinstance(origin, type) and issubclass(origin, BaseSaga):
-            if variables := getattr(base, "__parameters__", ()) if get_origin(base) else ():
-                base = base[tuple(given.get(variable, variable) for variable in variables)]
-            if found := _resolve(origin, get_args(base)):
-                return found
-    return None
+def load_by_key(message: object, ctx: BaseContext) -> object:
+    return delivery_of(ctx).require_saga("load()").load_by_key(message)

@@ -65,7 +65,7 @@ class TenantSagaState(SagaState):
 
 
 @dataclass(eq=False)
-class Standing:
+class DocumentMeta:
     """What a document's row knew when it was loaded."""
 
     version: int = 0
@@ -73,7 +73,7 @@ class Standing:
     updated_at: datetime | None = None
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Standing)  # documents compare by their fields alone
+        return isinstance(other, DocumentMeta)  # documents compare by their fields alone
 
     def __hash__(self) -> int:
         return 0

@@ -9,17 +9,18 @@ from uuid import UUID
 from sqlalchemy import ARRAY, CHAR, JSON, NCHAR, Column, PickleType, Table, TypeDecorator, Uuid, inspect
 from sqlalchemy.orm import Mapper, Session, object_session
 from sqlalchemy.orm.attributes import instance_state
+from sqlalchemy.types import TypeEngine
 
 from relayer_sagas.base.errors import ConfigurationError, DecodeError, DeliveryError, MessageError
 from relayer_sagas.messages.codec import Codec
 from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.messages.keys import key_parts, key_text
-from relayer_sagas.messages.upcasting import Upcasters
-from relayer_sagas.sagas.state import SagaState, SagaStatus, Standing, TenantSagaState, XminSagaState
+from relayer_sagas.messages.serializer import Serializer
+from relayer_sagas.sagas.state import DocumentMeta, SagaState, SagaStatus, TenantSagaState, XminSagaState
+from relayer_sagas.storage.compat import variants_of
 from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.records import subject_of, subject_parts
+from relayer_sagas.storage.records import Identity, saga_id_of, saga_id_parts
 from relayer_sagas.storage.state.documents import document_mapper
-from relayer_sagas.storage.state.states import Identity
 from relayer_sagas.storage.types import is_custom
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ _UUID = re.compile(r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 _LONGEST_NAME = 100
 
 
-class Kind(ABC):
+class StateStore(ABC):
     """One state class. Its row is the versioned ORM object; its state is what saga code is given."""
 
     version_attribute = "saga_version"
@@ -48,10 +49,10 @@ class Kind(ABC):
 
     @abstractmethod
     def locate(self, key: str, tenant: str | None) -> tuple[str, Identity]:
-        """The subject, which spells each key one way, and the primary key. Raises `MessageError` for a misfit."""
+        """The saga id, which spells each key one way, and the primary key. Raises `MessageError` for a misfit."""
 
     @abstractmethod
-    def subject_of(self, row: Any) -> str: ...
+    def saga_id_of(self, row: Any) -> str: ...
 
     @abstractmethod
     def state_of(self, row: Any) -> Any: ...
@@ -61,11 +62,11 @@ class Kind(ABC):
         """The row for a state that `create` returned."""
 
     @abstractmethod
-    def store(self, row: Any, state: Any) -> None:
+    def write_back(self, row: Any, state: Any) -> None:
         """Bring the row up to date with the state."""
 
-    def identity_of(self, subject: str) -> Identity:
-        _, tenant, key = subject_parts(subject)
+    def identity_of(self, saga_id: str) -> Identity:
+        _, tenant, key = saga_id_parts(saga_id)
         return self.locate(key, tenant)[1]
 
     def key_values(self, row: Any) -> list[object]:
@@ -81,7 +82,7 @@ class Kind(ABC):
             raise DeliveryError(f"{method} must return a {self.cls.__name__} or None, not {type(state).__name__}.")
 
 
-class MappedKind(Kind):
+class MappedStore(StateStore):
     def __init__(self, cls: type) -> None:
         mapper: object = inspect(cls, raiseerr=False)
         if not isinstance(mapper, Mapper):
@@ -121,16 +122,20 @@ class MappedKind(Kind):
     def locate(self, key: str, tenant: str | None) -> tuple[str, Identity]:
         parts = key_parts(key, self._key_types)
         if self._tenant_index is None:
-            return subject_of(self.name, None, key_text(parts)), parts
+            return saga_id_of(self.name, None, key_text(parts)), parts
         index = self._tenant_index
         identity = (*parts[:index], self.require_tenant(tenant), *parts[index:])
-        return subject_of(self.name, tenant, key_text(parts)), identity
+        return saga_id_of(self.name, tenant, key_text(parts)), identity
 
     def key_values(self, row: Any) -> list[object]:
         return [getattr(row, name) for name in self._identity]
 
     def lacks_key(self, state: Any) -> bool:
         return any(getattr(state, name) is None for name in self._key)
+
+    def key_columns(self, key: str) -> dict[str, Any]:
+        """The values of the key's attributes, without the tenant."""
+        return dict(zip(self._key, key_parts(key, self._key_types), strict=True))
 
     def check_key(self, message: MessageType) -> None:
         """Refuse a message whose key the default `load` could never look up."""
@@ -147,7 +152,7 @@ class MappedKind(Kind):
             raise MessageError(f"{self.cls.__name__} is a TenantSagaState, but no tenant was given. Pass tenant=.")
         return tenant
 
-    def subject_of(self, row: Any) -> str:
+    def saga_id_of(self, row: Any) -> str:
         key = key_text([getattr(row, name) for name in self._key])
         return self.locate(key, row.tenant_id if self.is_tenanted else None)[0]
 
@@ -168,12 +173,12 @@ class MappedKind(Kind):
                 raise DeliveryError(f"create left {self.cls.__name__}.{name}, its primary key, unset. Set it there.")
         return state
 
-    def store(self, row: Any, state: Any) -> None:
+    def write_back(self, row: Any, state: Any) -> None:
         pass
 
 
-class DocumentKind(Kind):
-    def __init__(self, cls: "type[SagaDocument]", upcasters: Upcasters) -> None:
+class DocumentStore(StateStore):
+    def __init__(self, cls: "type[SagaDocument]", serializer: Serializer) -> None:
         if cls.__saga_name__ is None:
             raise ConfigurationError(
                 f"{cls.__name__} has no name. Write 'class {cls.__name__}(SagaDocument, name=...)'."
@@ -181,27 +186,25 @@ class DocumentKind(Kind):
         super().__init__(cls, cls.__saga_name__)
         self.version = cls.__saga_body_version__
         self.codec = Codec(cls)
-        self._upcasters = upcasters
+        self._serializer = serializer
 
     def mapper(self, database: Database) -> Mapper[Any]:
         return document_mapper(database.tables)
 
     def locate(self, key: str, tenant: str | None) -> tuple[str, Identity]:
         key = key.lower() if _UUID.fullmatch(key) else key
-        return subject_of(self.name, tenant, key), (self.name, tenant or "", key)
+        return saga_id_of(self.name, tenant, key), (self.name, tenant or "", key)
 
-    def subject_of(self, row: Any) -> str:
-        return subject_of(self.name, row.tenant, row.key)
+    def saga_id_of(self, row: Any) -> str:
+        return saga_id_of(self.name, row.tenant, row.key)
 
     def state_of(self, row: Any) -> "SagaDocument":
         """`row` is anything with the documents table's columns as attributes."""
         try:
-            document = self._upcasters.decode(
-                self.codec, self.name, row.body, stored=row.body_version, current=self.version
-            )
+            document: SagaDocument = self._serializer.decode(self, row.body, row.body_version)
         except DecodeError as error:
             raise DecodeError(f"The stored {self.name!r} document {row.key!r} cannot be read. {error}") from error
-        document._standing = Standing(row.saga_version, SagaStatus(row.saga_status), row.saga_updated_at)
+        document.__saga_loaded__(DocumentMeta(row.saga_version, SagaStatus(row.saga_status), row.saga_updated_at))
         return document
 
     def new_row(self, state: Any, session: Session, database: Database, key: str | None, tenant: str | None) -> Any:
@@ -212,11 +215,14 @@ class DocumentKind(Kind):
             )
         row = self.mapper(database).class_()
         row.name, row.tenant, row.key = self.locate(key, tenant)[1]
-        self.store(row, state)
+        self.write_back(row, state)
         return row
 
-    def store(self, row: Any, state: Any) -> None:
-        row.body, row.body_version = self.codec.encode(state), self.version
+    def write_back(self, row: Any, state: Any) -> None:
+        row.body, row.body_version = self.body_of(state), self.version
+
+    def body_of(self, state: Any) -> bytes:
+        return self._serializer.encode(self, state)
 
 
 def is_document(cls: object) -> "TypeGuard[type[SagaDocument]]":
@@ -224,10 +230,19 @@ def is_document(cls: object) -> "TypeGuard[type[SagaDocument]]":
     return isinstance(cls, type) and hasattr(cls, "__saga_body_version__")
 
 
-def kind_of(cls: object, upcasters: Upcasters) -> Kind:
-    if not isinstance(cls, type):
-        raise ConfigurationError(f"A saga's state must be a class, not {cls!r}.")
-    return DocumentKind(cls, upcasters) if is_document(cls) else MappedKind(cls)
+class StateStores:
+    """One store for each state class, made on first use."""
+
+    def __init__(self, serializer: Serializer) -> None:
+        self._serializer = serializer
+        self._known: dict[type, StateStore] = {}
+
+    def of(self, cls: object) -> StateStore:
+        if not isinstance(cls, type):
+            raise ConfigurationError(f"A saga's state must be a class, not {cls!r}.")
+        if cls not in self._known:
+            self._known[cls] = DocumentStore(cls, self._serializer) if is_document(cls) else MappedStore(cls)
+        return self._known[cls]
 
 
 class _UuidText:
@@ -259,10 +274,10 @@ def _key_type(column: Any) -> type | None:
     return None
 
 
-def _is_mutable(column_type: object) -> bool:
+def _is_mutable(column_type: TypeEngine[Any]) -> bool:
     if isinstance(column_type, JSON | ARRAY | PickleType) or type(column_type).__name__ == "HSTORE":
         return True
-    variants = getattr(column_type, "_variant_mapping", {}).values()
+    variants = variants_of(column_type).values()
     inner = [column_type.impl_instance] if isinstance(column_type, TypeDecorator) else []
     return any(_is_mutable(each) for each in (*inner, *variants))
 

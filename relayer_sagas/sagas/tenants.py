@@ -11,7 +11,7 @@ _TENANT = "relayer_tenant"
 
 def filter_by_tenant(delivery: Delivery) -> None:
     """From now on, the session's ORM statements match only the envelope's tenant in any `TenantSagaState`."""
-    session = delivery.transaction.session
+    session = delivery.unit.session
     if _TENANT not in session.info:
         event.listen(session, "do_orm_execute", _add_criteria)
     session.info[_TENANT] = delivery.envelope.tenant

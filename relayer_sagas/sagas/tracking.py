@@ -1,40 +1,38 @@
 """Holding a state to the version that was first loaded, through flushes, savepoints and refreshes."""
 
-import re
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import is_dataclass
 from typing import Any
 
 from sqlalchemy import ARRAY, JSON
-from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm.attributes import flag_modified, instance_state
 
 from relayer_sagas.base.errors import DeliveryError
-from relayer_sagas.delivery.unit_of_work import ConflictError, Transaction
-from relayer_sagas.sagas.stores import Kind
-from relayer_sagas.storage.connection import is_unique_violation
-from relayer_sagas.storage.postgres.fast.updates import StateUpdate, take_update
+from relayer_sagas.delivery.conflicts import ConflictError
+from relayer_sagas.delivery.unit_of_work import UnitOfWork
+from relayer_sagas.sagas.stores import StateStore
 
 
 class Loaded:
-    """A state in a transaction. The ORM checks the version it last read, which a reload replaces; this does not."""
+    """A state in a unit of work. The ORM checks the version it last read, which a reload replaces; this does not."""
 
     saved_by: str | None = None  # the `saga_last_delivery` that the row has been given, until it is flushed
 
-    def __init__(self, transaction: Transaction, kind: Kind, row: Any, state: Any, subject: str) -> None:
-        self.transaction = transaction
-        self.kind = kind
+    def __init__(self, unit: UnitOfWork, store: StateStore, row: Any, state: Any, saga_id: str) -> None:
+        self.unit = unit
+        self.store = store
+        self.version_attribute = store.version_attribute
         self.row = row
         self.state = state
-        self.subject = subject
-        self.expected = row.__dict__.get(kind.version_attribute) if instance_state(row).has_identity else None
+        self.saga_id = saga_id
+        self.expected = row.__dict__.get(store.version_attribute) if instance_state(row).has_identity else None
         self._version_before: object = None
-        self._snapshots = self._snapshot() if kind.mutable_attributes else {}
-        transaction.trackers.append(self)
+        self._snapshots = self._snapshot() if store.mutable_attributes else {}
+        unit.states.loaded.append(self)
 
     def before_flush(self) -> None:
-        row, attribute = self.row, self.kind.version_attribute
+        row, attribute = self.row, self.version_attribute
         instance = instance_state(row)
         if self.saved_by and (row.__dict__.get("saga_last_delivery") != self.saved_by or not instance.session_id):
             self._refuse_loss()
@@ -42,30 +40,20 @@ class Loaded:
             flag_modified(row, name)
         if instance.modified and instance.persistent:
             if attribute not in row.__dict__:
-                with self.transaction.session.no_autoflush:
-                    self.transaction.session.refresh(row, [attribute])
+                with self.unit.session.no_autoflush:
+                    self.unit.session.refresh(row, [attribute])
             self._require(row.__dict__[attribute])
         self._version_before = row.__dict__.get(attribute)
 
     def after_flush(self) -> None:
         self.saved_by = None
-        version = self.row.__dict__.get(self.kind.version_attribute)
+        version = self.row.__dict__.get(self.version_attribute)
         if version is not None and version != self._version_before:  # this flush wrote it, and holds its lock
             if self.expected is not None:
                 self._require(self._version_before)
             self.expected = version
-        if self.kind.mutable_attributes:
+        if self.store.mutable_attributes:
             self._snapshots = self._snapshot()
-
-    def lost_race(self, error: IntegrityError) -> bool:
-        return False
-
-    def take_update(self) -> StateUpdate | None:
-        self.before_flush()
-        update = take_update(self.row, self.kind.version_attribute)
-        if update:
-            self.after_flush()
-        return update
 
     def mark(self) -> Any:
         return self.expected, None if self.state is self.row else deepcopy(self.state.__dict__)
@@ -76,7 +64,7 @@ class Loaded:
         if fields is not None:
             put_back(self.state, fields)
         elif edited := self.edited_in_place():
-            self.transaction.session.expire(self.row, edited)
+            self.unit.session.expire(self.row, edited)
 
     def edited_in_place(self) -> list[str]:
         """A value that was reloaded since its snapshot counts as edited, because nothing says otherwise."""
@@ -96,25 +84,25 @@ class Loaded:
         return snapshots
 
     def _mutable_values(self) -> Iterator[tuple[str, object]]:
-        values, custom = self.row.__dict__, self.kind.custom_attributes
-        for name in self.kind.mutable_attributes:
+        values, custom = self.row.__dict__, self.store.custom_attributes
+        for name in self.store.mutable_attributes:
             if (value := values.get(name)) is not None and (name not in custom or _is_container(value)):
                 yield name, value
 
     def _refuse_loss(self) -> None:
         """Else the saga's sends and history would commit without its state, and without a version check."""
-        if self.transaction.session.is_active:  # a failed flush expires everything too, and has its own error
-            self.transaction.fail(
+        if self.unit.session.is_active:  # a failed flush expires everything too, and has its own error
+            self.unit.fail(
                 DeliveryError(
-                    f"The {self.kind.cls.__name__} was refreshed, expired or expunged after its saga had changed it, "
+                    f"The {self.store.cls.__name__} was refreshed, expired or expunged after its saga had changed it, "
                     "which drops those changes. In the later handler or middleware, call session.flush() first."
                 )
             )
 
     def _require(self, version: object) -> None:
         if version != self.expected:
-            message = f"{self.kind.cls.__name__} was at version {self.expected} when loaded, and is now at {version}."
-            self.transaction.fail(ConflictError(message))
+            message = f"{self.store.cls.__name__} was at version {self.expected} when loaded, and is now at {version}."
+            self.unit.fail(ConflictError(message))
 
 
 def put_back(document: object, fields: dict[str, Any]) -> None:
@@ -127,36 +115,3 @@ def put_back(document: object, fields: dict[str, Any]) -> None:
 
 def _is_container(value: object) -> bool:
     return isinstance(value, dict | list | set) or is_dataclass(value) or hasattr(type(value), "__pydantic_fields__")
-
-
-class Creating:
-    """Tells a lost race to insert a state from a unique violation elsewhere. It is in place before `create` runs."""
-
-    row = None
-
-    def __init__(self, transaction: Transaction, kind: Kind) -> None:
-        self._transaction = transaction
-        self._kind = kind
-        transaction.trackers.append(self)
-
-    def lost_race(self, error: IntegrityError) -> bool:
-        database = self._transaction.database
-        table: Any = self._kind.mapper(database).base_mapper.local_table
-        name = database.engine.dialect.identifier_preparer.quote(table.name)
-        inserts = re.search(rf'INSERT INTO (\w+\.|"[^"]*"\.)?{re.escape(name)} \(', error.statement or "")
-        return is_unique_violation(error.orig) and inserts is not None
-
-    def before_flush(self) -> None:
-        pass
-
-    def after_flush(self) -> None:
-        pass
-
-    def take_update(self) -> None:
-        pass
-
-    def mark(self) -> None:
-        pass
-
-    def restore(self, mark: Any) -> None:
-        pass

@@ -3,36 +3,60 @@
 import os
 import re
 import socket
-import sqlite3
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from datetime import datetime
+from enum import Enum, auto
 from functools import cached_property, partial
 from time import monotonic
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
-from sqlalchemy import Connection, Engine, NestedTransaction, TextClause, event
+from sqlalchemy import Engine, NestedTransaction, TextClause, event
 from sqlalchemy.engine import ExceptionContext
 
 from relayer_sagas.base.errors import DatabaseUnavailableError, DeliveryError, TimeLimitError
+from relayer_sagas.storage.compat import InterceptedConnection, driver_of
 
-# Connection errors; a standby after a failover; disk or connections used up; the server going down or starting.
-_OUTAGE_STATES = ("08", "25006", "53100", "53300", "57P0")
-_OUTAGE_CODES = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
-_CONFLICT_STATES = ("40001", "40P01")
+SILENCE_SECONDS = 10.0  # a call to a server that has no answer for this long is looked into
+
 _ENDING = re.compile(r"\s*(commit|end|abort|rollback(?!(\s+(work|transaction))?\s+to\b))\b", re.IGNORECASE)
 
 
-class WatchedConnection(Connection):
+class Fault(Enum):
+    OUTAGE = auto()
+    CONFLICT = auto()  # the database ended the transaction for another's sake, and a rerun should succeed
+    UNIQUE = auto()
+    BAD_VALUE = auto()  # a value does not fit its column
+    OTHER = auto()
+
+
+class Backend(NamedTuple):
+    """A transaction, as the server knows it."""
+
+    pid: int
+    began: datetime
+
+
+class FaultRules(Protocol):
+    """The part of a `Dialect` that a connection needs."""
+
+    is_remote: bool
+
+    def classify(self, error: BaseException | None) -> Fault: ...
+    def sever(self, driver: Any) -> None: ...
+
+
+class WatchedConnection(InterceptedConnection):
     """Errors are judged by what happened here, not by their class: a handler may use other databases, or catch ours."""
 
+    rules: FaultRules
     failure: BaseException | None = None  # the first failed statement that no savepoint has rolled back
     outage: BaseException | None = None
     waiting_since: float | None = None  # set while a call to the server is unanswered
     deadline: float | None = None  # when the running attempt's time is up
     time_limit = 0.0
-    backend: tuple[int, datetime] | None = None  # the running attempt's server process and transaction start
+    backend: Backend | None = None  # the running attempt's
     guarded = False  # set while application code could reach this connection
     broken_rule: DeliveryError | None = None
     commits = 0
@@ -42,7 +66,7 @@ class WatchedConnection(Connection):
 
     @cached_property
     def cursors(self) -> dict[object, Any]:
-        """Kept by `direct` for the statements that it runs."""
+        """Kept by the fast paths for the statements that they run."""
         return {}
 
     def execute(self, *args: Any, **kwargs: Any) -> Any:
@@ -54,20 +78,20 @@ class WatchedConnection(Connection):
     def exec_driver_sql(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(super().exec_driver_sql, args, kwargs)
 
-    def _commit_impl(self) -> None:
+    def around_commit(self, commit: Callable[[], None]) -> None:
         if self.guarded:
             self._refuse_to_end()
-        self.call(super()._commit_impl, (), {})
+        self.call(commit, (), {})
         self.commits += 1
 
     def _refuse_to_end(self) -> NoReturn:
         self.broken_rule = DeliveryError("Only the pipeline may end a delivery. Remove the commit or the rollback.")
         raise self.broken_rule
 
-    def _rollback_impl(self) -> None:
+    def around_rollback(self, roll_back: Callable[[], None]) -> None:
         self.waiting_since = monotonic()
         try:
-            super()._rollback_impl()
+            roll_back()
         finally:
             self.waiting_since = None
 
@@ -99,13 +123,20 @@ class WatchedConnection(Connection):
 
     @property
     def is_conflicted(self) -> bool:
-        return sqlstate(self.failure) in _CONFLICT_STATES or _is_outdated_plan(self.failure)
+        return self.rules.classify(self.failure) is Fault.CONFLICT
 
     def sever(self, *, silent: bool = False) -> None:
         """From another thread: end this connection's transaction, and fail whatever waits on it."""
         self.severed, self.silent = True, silent
-        if self._dbapi_connection is not None:
-            sever(self._dbapi_connection.driver_connection)
+        with suppress(Exception):  # the owner may close it at any moment, and then there is nothing left to do
+            self.rules.sever(driver_of(self))
+
+
+class Transactions(Protocol):
+    """The part of a `ConnectionSlot` that a `Dialect` needs."""
+
+    def connect(self) -> WatchedConnection: ...
+    def transaction(self, *, write: bool = True) -> AbstractContextManager[WatchedConnection]: ...
 
 
 class Opening:
@@ -114,17 +145,23 @@ class Opening:
     driver: Any = None
     waiting_since: float | None = None
 
+    def __init__(self, rules: FaultRules) -> None:
+        self._rules = rules
+
     def open(self, engine: Engine) -> WatchedConnection:
         token = _opening.set(self)
         try:
-            return WatchedConnection(engine)
+            connection = WatchedConnection(engine)
+            connection.rules = self._rules
+            return connection
         finally:
             _opening.reset(token)
             self.driver = self.waiting_since = None
 
     def sever(self) -> None:
         self.waiting_since = None
-        sever(self.driver)
+        with suppress(Exception):
+            self._rules.sever(self.driver)
 
 
 _opening: ContextVar[Opening | None] = ContextVar("relayer_opening", default=None)
@@ -141,17 +178,11 @@ def _ping(do_ping: Callable[[Any], bool], dbapi_connection: Any) -> bool:
     return do_ping(dbapi_connection)
 
 
-def sever(driver: Any) -> None:
-    # The owner may close the connection at any moment, and then there is nothing left to do.
-    with suppress(Exception):
-        if isinstance(driver, sqlite3.Connection):
-            driver.interrupt()
-            driver.rollback()
-        else:
-            transport = getattr(driver, "_transport", None)  # asyncpg
-            descriptor = (transport.get_extra_info("socket") if transport else driver).fileno()
-            with socket.socket(fileno=os.dup(descriptor)) as copy:
-                copy.shutdown(socket.SHUT_RDWR)
+def shut_down_socket(driver: Any) -> None:
+    transport = getattr(driver, "_transport", None)  # asyncpg
+    descriptor = (transport.get_extra_info("socket") if transport else driver).fileno()
+    with socket.socket(fileno=os.dup(descriptor)) as copy:
+        copy.shutdown(socket.SHUT_RDWR)
 
 
 def out_of_time(limit: float) -> TimeLimitError:
@@ -160,17 +191,6 @@ def out_of_time(limit: float) -> TimeLimitError:
 
 def sqlstate(error: BaseException | None) -> str:
     return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
-
-
-def _is_outdated_plan(error: BaseException | None) -> bool:
-    """A migration changed a column's type under a prepared statement, which the driver now prepares afresh."""
-    routine = getattr(getattr(error, "diag", None), "source_function", None)
-    return routine == "RevalidateCachedQuery" or type(error).__name__ == "InvalidCachedStatementError"
-
-
-def is_unique_violation(error: BaseException | None) -> bool:
-    codes = (sqlite3.SQLITE_CONSTRAINT_PRIMARYKEY, sqlite3.SQLITE_CONSTRAINT_UNIQUE)
-    return sqlstate(error) == "23505" or getattr(error, "sqlite_errorcode", 0) in codes
 
 
 def watch_errors(engine: Engine) -> Engine:
@@ -184,7 +204,7 @@ def watch_errors(engine: Engine) -> Engine:
 
 def _note_error(context: ExceptionContext) -> None:
     connection, error = context.connection, context.original_exception
-    if not isinstance(connection, WatchedConnection):
+    if not (isinstance(connection, WatchedConnection) and hasattr(connection, "rules")):  # not while it connects
         return
     # A cancellation also costs the connection, but says nothing about the database.
     is_cancellation = not isinstance(error, Exception) or type(error) is TimeoutError
@@ -192,13 +212,12 @@ def _note_error(context: ExceptionContext) -> None:
         context.is_disconnect
         or connection.severed
         or isinstance(error, OSError)
-        or sqlstate(error).startswith(_OUTAGE_STATES)
-        or (getattr(error, "sqlite_errorcode", 0) & 0xFF) in _OUTAGE_CODES
+        or connection.rules.classify(error) is Fault.OUTAGE
     )
     if is_outage and not is_cancellation:
         connection.outage = error
         # The pool's other connections lead to the same server.
-        context.is_disconnect = context.dialect.name == "postgresql"
+        context.is_disconnect = connection.rules.is_remote
     if connection.failure is None and (is_cancellation or isinstance(error, context.dialect.loaded_dbapi.Error)):
         connection.failure = error
 

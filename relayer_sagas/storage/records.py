@@ -1,41 +1,40 @@
 """What storage reads and writes, as plain values."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
+from enum import Enum, StrEnum, auto
 from functools import lru_cache
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
+
+from sqlalchemy.orm import Mapper, Session
 
 from relayer_sagas.messages.envelope import Envelope
 
-ENVELOPE_COLUMNS = (
-    "message_id",
-    "type",
-    "body",
-    "version",
-    "source",
-    "correlation_id",
-    "causation_id",
-    "tenant",
-    "headers",
-)
-ADDRESSED_COLUMNS = (*ENVELOPE_COLUMNS, "consumer", "key", "subject", "line", "timeout", "undo")
-ROW_COLUMNS = (*ADDRESSED_COLUMNS, "seq", "attempts", "held_since", "claim", "starts")
+Identity = tuple[Any, ...]  # a state's primary key
+
+
+class Purpose(StrEnum):
+    """Why a message is queued."""
+
+    MESSAGE = "message"
+    TIMEOUT = "timeout"
+    COMPENSATION = "compensation"
 
 
 @dataclass(slots=True, eq=False)
-class Row:
+class QueuedMessage:
     """One message for one consumer or route: an outbox row, or an arrival that has none (`seq` is None)."""
 
     envelope: Envelope
     consumer: str
     key: str | None = None
-    subject: str | None = None  # the saga that it is for; see `subject_of`
-    line: str | None = None  # rows of one line are delivered in the order of `seq`
-    timeout: str | None = None  # the name of the subject's timeout that this row is
-    undo: str | None = None  # marks a step of the subject's compensation; only sagas read it
+    saga_id: str | None = None  # the saga that it is for; see `saga_id_of`
+    order_group: str | None = None  # the rows of one group are delivered in the order of `seq`
+    timeout: str | None = None  # the name of the saga's timeout that this row is
+    undo: str | None = None  # where in the saga's compensation this row is; only sagas read it
     seq: int | None = None
     attempts: int = 0
     held_since: datetime | None = None
@@ -45,15 +44,14 @@ class Row:
     delay: float = 0.0
     lease: float = 0.0  # the seconds that its claim is for
 
-    @classmethod
-    def read(cls, record: Sequence[Any]) -> "Row":
-        """Build a row from the values of `ROW_COLUMNS`, or of its first columns."""
-        return cls(read_envelope(record), *record[len(ENVELOPE_COLUMNS) : len(ROW_COLUMNS)])
+    @property
+    def purpose(self) -> Purpose:
+        return purpose_of(self)
 
     @property
-    def is_directed(self) -> bool:
+    def self_addressed(self) -> bool:
         """Whether a saga wrote this row to itself, so that nothing else may handle it."""
-        return self.timeout is not None or self.undo is not None
+        return purpose_of(self) is not Purpose.MESSAGE
 
     @property
     def scope(self) -> str:
@@ -63,7 +61,7 @@ class Row:
     def values(self) -> dict[str, Any]:
         """The values of `ADDRESSED_COLUMNS`."""
         values = envelope_values(self.envelope, self.consumer)
-        values.update(key=self.key, subject=self.subject, line=self.line, timeout=self.timeout, undo=self.undo)
+        values.update(key=self.key, subject=self.saga_id, line=self.order_group, timeout=self.timeout, undo=self.undo)
         return values
 
 
@@ -73,7 +71,7 @@ class Entry:
 
     envelope: Envelope
     consumer: str
-    subject: str
+    saga_id: str
     role: str
     outcome: str
     status: str
@@ -85,34 +83,92 @@ class Entry:
     def values(self) -> dict[str, Any]:
         values = envelope_values(self.envelope, self.consumer)
         # As plain text, which is serialised many times faster than an enum.
-        values.update(subject=self.subject, role=str(self.role), outcome=str(self.outcome), status=str(self.status))
+        values.update(subject=self.saga_id, role=str(self.role), outcome=str(self.outcome), status=str(self.status))
         values.update(reason=self.reason, sent=json.dumps(self.sent), recorded_at=self.recorded_at)
         return values
 
 
+class StateShape(NamedTuple):
+    """Which attributes of which class a statement sets, the version last."""
+
+    mapper: Mapper[Any]
+    attributes: tuple[str, ...]
+    is_insert: bool = False
+
+
 @dataclass(slots=True)
-class Changed:
-    """A saga changed, which wakes the messages held for it. Its end cancels its timeouts."""
+class StateWrite:
+    """A state's INSERT or UPDATE, which a dialect took from the session's flush to send with the other writes."""
 
-    subject: str
-    ended: bool
+    shape: StateShape
+    values: list[Any]  # the attributes'; for an UPDATE, then the primary key's and the version that was loaded
 
 
 @dataclass(slots=True)
-class Cancelled:
-    """A saga's timeout no longer counts."""
+class WriteSet:
+    """What a transaction has buffered, in the order of writing."""
 
-    subject: str
-    name: str
+    states: Sequence[StateWrite] = ()
+    ended: list[str] = field(default_factory=list)  # sagas whose timeouts are all cancelled
+    timeouts: dict[tuple[str, str], str | None] = field(default_factory=dict)  # by saga and name, the new message's id
+    changed: list[str] = field(default_factory=list)  # sagas whose held messages are woken
+    history: list[Entry] = field(default_factory=list)
+    sends: list[QueuedMessage] = field(default_factory=list)  # one that has a claim is handed off, and given its `seq`
+
+    def due(self) -> set[str]:
+        """The consumers that are sent something to claim at once."""
+        return {row.consumer for row in self.sends if row.claim is None and row.at is None and not row.delay}
 
 
-def subject_of(name: str, tenant: str | None, key: str) -> str:
+class Admission(Enum):
+    ADMITTED = auto()
+    DUPLICATE = auto()
+    LOST = auto()  # the claim has passed to another worker
+
+
+class Preload(NamedTuple):
+    """A state that a dialect may load with the admission of a single row, to save a round trip."""
+
+    session: Session
+    mapper: Mapper[Any]
+    identity: Identity
+
+
+class Admitted(NamedTuple):
+    now: datetime
+    admissions: list[Admission]
+    has_preloaded: bool = False
+    preloaded: Any = None  # the state, or None if there is none
+
+
+@dataclass(frozen=True, slots=True)
+class ClaimRequest:
+    """Up to `limit` rows, each consumer's oldest in turn and no more than its quota, for `lease` seconds."""
+
+    quotas: Mapping[str, int]
+    limit: int
+    lease: float
+
+
+class Claimed(NamedTuple):
+    rows: list[QueuedMessage]  # those that may run, in the order they fell due
+    found: int  # how many were due, counting those now parked in their order group
+
+
+def purpose_of(row: Any) -> Purpose:
+    """Of a `QueuedMessage` or a stored row. It is stored as whichever of `timeout` and `undo` is set."""
+    if row.timeout is not None:
+        return Purpose.TIMEOUT
+    return Purpose.MESSAGE if row.undo is None else Purpose.COMPENSATION
+
+
+def saga_id_of(name: str, tenant: str | None, key: str) -> str:
     """A saga's durable identity as one text. Names and tenants are printable, so neither holds a tab."""
     return f"{name}\t{tenant or ''}\t{key}"
 
 
-def subject_parts(subject: str) -> tuple[str, str | None, str]:
-    name, tenant, key = subject.split("\t", 2)
+def saga_id_parts(saga_id: str) -> tuple[str, str | None, str]:
+    name, tenant, key = saga_id.split("\t", 2)
     return name, tenant or None, key
 
 
@@ -127,11 +183,62 @@ def storable(text: str, limit: int = 60_000) -> str:
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
-def read_envelope(record: Sequence[Any]) -> Envelope:
-    """Build an envelope from a record that starts with `ENVELOPE_COLUMNS`."""
-    message_id, type_, body, version, source, correlation_id, causation_id, tenant, headers = record[:9]
-    headers = json.loads(headers) if headers else {}
-    return Envelope(message_id, type_, body, version, source, correlation_id, causation_id, tenant, headers)
+def read_envelope(record: Any) -> Envelope:
+    """From a record with `ENVELOPE_COLUMNS` as attributes."""
+    headers = record.headers
+    return Envelope(
+        id=record.message_id,
+        type=record.type,
+        body=record.body,
+        version=record.version,
+        source=record.source,
+        correlation_id=record.correlation_id,
+        causation_id=record.causation_id,
+        tenant=record.tenant,
+        headers=json.loads(headers) if headers else None,
+    )
+
+
+def read_addressed(record: Any) -> QueuedMessage:
+    """From a row of the outbox or of the dead letters, with `ADDRESSED_COLUMNS` and `seq`."""
+    return QueuedMessage(
+        read_envelope(record),
+        record.consumer,
+        key=record.key,
+        saga_id=record.subject,
+        order_group=record.line,
+        timeout=record.timeout,
+        undo=record.undo,
+        seq=record.seq,
+    )
+
+
+def read_queued(record: Any) -> QueuedMessage:
+    """From a row of the outbox, with `QUEUED_COLUMNS`."""
+    row = read_addressed(record)
+    row.attempts, row.held_since, row.claim, row.starts = (
+        record.attempts,
+        record.held_since,
+        record.claim,
+        record.starts,
+    )
+    return row
+
+
+def read_entry(record: Any) -> Entry:
+    """From a whole row of the history."""
+    return Entry(
+        read_envelope(record),
+        record.consumer,
+        saga_id=record.subject,
+        role=record.role,
+        outcome=record.outcome,
+        status=record.status,
+        reason=record.reason,
+        sent=json.loads(record.sent),
+        recorded_at=record.recorded_at,
+        seq=record.seq,
+    )
 
 
 def envelope_values(envelope: Envelope, consumer: str) -> dict[str, Any]:

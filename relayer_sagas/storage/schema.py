@@ -2,21 +2,17 @@
 
 from collections.abc import Iterable
 
-from sqlalchemy import Connection, MetaData, Table, func, insert, inspect, select
+from sqlalchemy import Connection, MetaData, Table, insert, inspect, select
 from sqlalchemy.schema import CreateSchema
 
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.tables import SCHEMA_VERSION
 
-_CREATION_LOCK = 0x72656C61796572  # any number that other programs are unlikely to use
-
 
 def create(database: Database, connection: Connection, others: Iterable[MetaData]) -> None:
     tables = database.tables
-    if database.is_postgres:
-        # Several processes may start at once, and each would find the tables missing.
-        connection.execute(select(func.pg_advisory_xact_lock(_CREATION_LOCK)))
+    database.dialect.lock_schema(connection)  # several processes may start at once, and each would find them missing
     if tables.schema and not inspect(connection).has_schema(tables.schema):
         connection.execute(CreateSchema(tables.schema))
     if stored_version(database, connection) is None:
@@ -33,7 +29,7 @@ def stored_version(database: Database, connection: Connection) -> tuple[int, int
     if not inspect(connection).has_table(table.name, table.schema):
         return None
     record = connection.execute(select(table.c.version, table.c.compatible_from)).first()
-    return (record[0], record[1]) if record else None
+    return (record.version, record.compatible_from) if record else None
 
 
 def check(database: Database, connection: Connection, states: Iterable[Table] = ()) -> None:

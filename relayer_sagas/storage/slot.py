@@ -7,35 +7,35 @@ from typing import Protocol
 from sqlalchemy import Engine
 
 from relayer_sagas.base.errors import DatabaseUnavailableError, RelayerError
+from relayer_sagas.storage import schema
 from relayer_sagas.storage.connection import Opening, WatchedConnection
 from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.engines import begin_immediate
-from relayer_sagas.storage.records import Row
+from relayer_sagas.storage.records import QueuedMessage
 
 
-class Successor(Protocol):
+class Handoff(Protocol):
     """A worker with nothing else to do, to which a transaction can hand a row that it sends, and save it a claim."""
 
     def lease_for(self, consumer: str) -> float | None:
         """The lease to write the row with, if it wants it."""
 
-    def adopt(self, row: Row) -> None: ...
+    def adopt(self, row: QueuedMessage) -> None: ...
 
 
-class Link:
-    successor: Successor | None = None
+class ConnectionSlot:
+    handoff: Handoff | None = None
     is_retired = False  # its worker has left it behind, and whatever still runs on it must start nothing
 
     def __init__(self, database: Database, engine: Engine | None = None, *, notifies: bool = False) -> None:
         self.database = database
-        self.notifies = notifies  # whether it falls to this link to tell other processes what it sent
+        self.notifies = notifies  # whether it falls to this slot to tell other processes what it sent
         self.connection: WatchedConnection | None = None
-        self.opening = Opening()
+        self.opening = Opening(database.dialect)
         self.overdue_at: float | None = None  # when the running attempt's time is up, in a transaction or not
         self.outage: DatabaseUnavailableError | None = None  # the last one reported
         self._engine = engine
 
-    def __enter__(self) -> "Link":
+    def __enter__(self) -> "ConnectionSlot":
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -52,8 +52,7 @@ class Link:
             engine = self._engine or self.database.engine
             try:
                 self.connection = self.opening.open(engine)
-                if self.database.is_postgres:
-                    self.connection.execution_options(isolation_level="READ COMMITTED")
+                self.database.dialect.prepare_connection(self.connection)
             except RelayerError:
                 raise
             except Exception as error:
@@ -94,8 +93,8 @@ class Link:
         connection = self.connect()
         try:
             connection.begin()
-            if write and not self.database.is_postgres:
-                begin_immediate(connection)
+            if write:
+                self.database.dialect.begin_writing(connection)
             yield connection
             connection.commit()
         except BaseException as error:
@@ -104,7 +103,24 @@ class Link:
                 raise self.unavailable(connection.outage) from error
             raise
 
+    def ensure_schema(self) -> None:
+        """Raise `ConfigurationError` unless the tables suit this code. Once they do, it asks no more."""
+        database = self.database
+        if not database.is_checked:
+            with self.transaction(write=False) as connection:
+                schema.check(database, connection, database.state_tables)
+            database.is_checked = True
+
     def unavailable(self, error: BaseException) -> DatabaseUnavailableError:
         cause = " ".join(str(getattr(error, "orig", error)).split()) or type(error).__name__
         self.outage = DatabaseUnavailableError(f"The database {self.database.label} is unavailable: {cause}")
         return self.outage
+
+
+@contextmanager
+def transaction_on(database: Database, *, write: bool = True) -> Iterator[WatchedConnection]:
+    """One transaction on a connection of its own, once the tables are known to suit this code."""
+    with ConnectionSlot(database) as slot:
+        slot.ensure_schema()
+        with slot.transaction(write=write) as connection:
+            yield connection

@@ -37,7 +37,7 @@ class Tables:
             *_envelope_columns(),
             *_address_columns(),
             Column("created_at", UtcDateTime, nullable=False),
-            Column("due_at", UtcDateTime),  # null while it waits behind an earlier row of its line
+            Column("due_at", UtcDateTime),  # null while it waits behind an earlier row of its order group
             Column("attempts", Integer, nullable=False, server_default=text("0")),
             Column("last_error", Text),
             Column("held_since", UtcDateTime),
@@ -137,7 +137,7 @@ def _envelope_columns() -> list[Column[Any]]:
 
 
 def _address_columns() -> list[Column[Any]]:
-    """See `records.Row` for what these mean."""
+    """See `records.QueuedMessage`. `subject` holds the saga id, as in the other tables, and `line` the order group."""
     return [
         Column("key", Text),
         Column("subject", IDENTIFIER),
@@ -149,3 +149,8 @@ def _address_columns() -> list[Column[Any]]:
 
 def _partial(name: str, where: str, *columns: str) -> Index:
     return Index(name, *columns, postgresql_where=text(where), sqlite_where=text(where))
+
+
+ENVELOPE_COLUMNS = tuple(column.name for column in _envelope_columns())  # with the consumer
+ADDRESSED_COLUMNS = (*ENVELOPE_COLUMNS, *(column.name for column in _address_columns()))
+QUEUED_COLUMNS = (*ADDRESSED_COLUMNS, "seq", "attempts", "held_since", "claim", "starts")

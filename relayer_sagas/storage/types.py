@@ -6,6 +6,8 @@ from typing import Any
 from sqlalchemy import BigInteger, DateTime, Dialect, Integer, Text, TypeDecorator
 from sqlalchemy.types import TypeEngine, UserDefinedType
 
+from relayer_sagas.storage.compat import variants_of
+
 # SQLite numbers rows by itself only for a key of exactly this type, which is 64-bit there.
 SEQUENCE = BigInteger().with_variant(Integer(), "sqlite")
 
@@ -50,5 +52,5 @@ class Xid(UserDefinedType[int]):
 
 def is_custom(column_type: TypeEngine[Any]) -> bool:
     """Whether the application's own code converts this type's values, on any database."""
-    kinds = (type(each) for each in (column_type, *column_type._variant_mapping.values()))
+    kinds = (type(each) for each in (column_type, *variants_of(column_type).values()))
     return not all(kind.__module__.startswith(("sqlalchemy.", "relayer_sagas.")) for kind in kinds)

@@ -6,7 +6,8 @@ from typing import Any
 
 from sqlalchemy import event
 
-from relayer_sagas.delivery.context import BaseContext
+from relayer_sagas.delivery.context import BaseContext, delivery_of
+from relayer_sagas.delivery.unit_of_work import Phase
 from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.testing.errors import HarnessError
 
@@ -48,14 +49,14 @@ class Faults:
             )
 
     def __call__(self, message: object, ctx: BaseContext, call_next: Callable[[], Any]) -> Any:
-        delivery = ctx._delivery
+        delivery = delivery_of(ctx)
         for fault in self._faults:
-            if fault.consumer in (None, delivery.consumer.name) and any(type(message) is k.cls for k in fault.kinds):
-                transaction = delivery.transaction
+            if fault.consumer in (None, delivery.row.consumer) and any(type(message) is k.cls for k in fault.kinds):
+                unit = delivery.unit
 
-                @event.listens_for(transaction.session, "before_commit")
-                def strike(session: object, fault: _Fault = fault, transaction: Any = transaction) -> None:
-                    if transaction.is_committing:  # and not a savepoint
+                @event.listens_for(unit.session, "before_commit")
+                def strike(session: object, fault: _Fault = fault, unit: Any = unit) -> None:
+                    if unit.phase is Phase.COMMITTING:  # and not a savepoint
                         self._strike(fault)
 
                 break

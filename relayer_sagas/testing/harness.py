@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, Self, TypeVar, overload
@@ -12,20 +13,19 @@ from sqlalchemy.orm import Session
 
 from relayer_sagas.app.relayer import BaseRelayer
 from relayer_sagas.base.durations import seconds
-from relayer_sagas.base.errors import DecodeError, RelayerError
+from relayer_sagas.base.errors import DecodeError, GivenUpError, RelayerError
 from relayer_sagas.base.interruptions import Interruption
 from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery.conflicts import ConflictError
 from relayer_sagas.delivery.dead_letters import DeadLetter, DeadLetters
-from relayer_sagas.delivery.failure.policy import GivenUpError
-from relayer_sagas.delivery.unit_of_work import ConflictError
 from relayer_sagas.messages.declare import message_types
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.sagas.access import Sagas
 from relayer_sagas.sagas.records import HistoryEntry
 from relayer_sagas.testing.database import scratch
 from relayer_sagas.testing.errors import HarnessError
-from relayer_sagas.testing.exploration.watching import Focus
 from relayer_sagas.testing.faults import Faults
+from relayer_sagas.testing.focus import Focus
 from relayer_sagas.testing.sandbox import Attempt, Sandbox, Send
 from relayer_sagas.testing.seeding import seed
 
@@ -190,18 +190,18 @@ class Harness:
 
         `Any` stands for that None, so that a type checker accepts both `h.state(...).saga_status` and `is None`.
         """
-        return self._sandbox.call(partial(Sagas(self.app).get, state, key, tenant=tenant))
+        return self._sandbox.call(partial(self._sagas().get, state, key, tenant=tenant))
 
     def history(
         self, state: type, key: object, *, tenant: str | None = None, compensations: bool = False
     ) -> list[HistoryEntry]:
         """As `app.sagas.history`."""
-        read = partial(Sagas(self.app).history, state, key, tenant=tenant, compensations=compensations)
+        read = partial(self._sagas().history, state, key, tenant=tenant, compensations=compensations)
         return self._sandbox.call(read)
 
     def dead_letters(self, **filters: Any) -> list[DeadLetter]:
         """As `app.dead_letters.find`."""
-        return self._sandbox.call(partial(DeadLetters(self.app).find, **filters))
+        return self._sandbox.call(partial(DeadLetters(lambda: self._sandbox.wiring.registry).find, **filters))
 
     @contextmanager
     def session(self) -> Iterator[Session]:
@@ -230,7 +230,7 @@ class Harness:
     def _run(self) -> int:
         sandbox, delivered = self._sandbox, Counter[str]()
         while True:
-            with sandbox.link.transaction() as connection:
+            with sandbox.slot.transaction() as connection:
                 row = scratch.claim_oldest(sandbox.database, connection, sandbox.now)
                 if row and delivered.total() >= self._max_deliveries:
                     raise HarnessError(self._endless(delivered))
@@ -249,7 +249,7 @@ class Harness:
     def _advance(self, until: datetime) -> int:
         sandbox, attempts = self._sandbox, self._run()
         while True:
-            with sandbox.link.transaction(write=False) as connection:
+            with sandbox.slot.transaction(write=False) as connection:
                 due = scratch.next_due(sandbox.database, connection, sandbox.now)
             if due is None or due > until:
                 sandbox.now = until
@@ -268,13 +268,33 @@ class Harness:
 
     def _add_fault(self, message: object, name: str | None, error: Callable[[], BaseException], times: int) -> None:
         sandbox = self._sandbox
-        if name is not None and name not in self.app._consumers:
-            raise HarnessError(f"There is no consumer named {name!r}. There are: {', '.join(self.app._consumers)}.")
+        registry = sandbox.wiring.registry
+        if name is not None and name not in registry.consumers:
+            raise HarnessError(f"There is no consumer named {name!r}. There are: {', '.join(registry.consumers)}.")
         self._faults.add(message_types(message), name, error, require_count(times, "times"))
-        for each in self.app._processors:
-            consumer = sandbox.runner(each).consumer
-            if self._faults not in consumer.middleware:
-                consumer.middleware = (self._faults, *consumer.middleware)
+        for consumer in (*registry.consumers.values(), sandbox.router.stubs.consumer):
+            middleware = consumer.settings.middleware
+            if self._faults not in middleware:
+                consumer.settings = replace(consumer.settings, middleware=(self._faults, *middleware))
+
+    def _sagas(self) -> Sagas:
+        return Sagas(lambda: self._sandbox.wiring.catalog)
+
+
+class ExploringHarness(Harness):
+    """With what only the explorer may reach."""
+
+    @property
+    def sandbox(self) -> Sandbox:
+        return self._sandbox
+
+    @property
+    def has_waiting_fault(self) -> bool:
+        return self._faults.are_waiting
+
+    def new_focus(self) -> Focus:
+        self._focus = Focus()
+        return self._focus
 
 
 def require_count(value: int, name: str, *, least: int = 1) -> int:

@@ -1,18 +1,16 @@
 """Where sends go in a test: to stubs and local consumers, never to a broker."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from relayer_sagas.delivery.consumer import Consumer
+from relayer_sagas.delivery.consumer import Binding, Consumer, ConsumerSettings
 from relayer_sagas.delivery.delivery import Delivery
 from relayer_sagas.delivery.hooks import Hooks
+from relayer_sagas.delivery.registry import Registry
 from relayer_sagas.delivery.send.router import Destination, Router
 from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.messages.envelope import Envelope
-from relayer_sagas.storage.records import Row
-
-if TYPE_CHECKING:
-    from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.storage.records import QueuedMessage
 
 STUB = "(stub)"
 
@@ -20,8 +18,10 @@ STUB = "(stub)"
 class Stubs:
     """A consumer that answers in place of others."""
 
-    def __init__(self, app: "BaseRelayer") -> None:
-        self.consumer = Consumer(app, STUB, app._runtime, Hooks([], app._runtime))
+    def __init__(self, registry: Registry) -> None:
+        environment = registry.environment
+        self.consumer = Consumer(STUB, environment, ConsumerSettings(Hooks([], environment.runtime)))
+        self._replaced = registry.consumers
         self._functions: dict[str, Callable[[Any], Any]] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -29,19 +29,19 @@ class Stubs:
 
     def add(self, kind: MessageType, function: Callable[[Any], Any]) -> None:
         self._functions[kind.name] = function
-        self.consumer.types[kind.name], self.consumer.dispatchers[kind.name] = kind, [self]
+        self.consumer.bindings[kind.name] = Binding(kind, dispatchers=[self])
 
     def dispatch(self, delivery: Delivery) -> None:
-        reply = self.consumer.runtime.call(self._functions[delivery.envelope.type], delivery.message)
+        reply = delivery.runtime.call(self._functions[delivery.envelope.type], delivery.message)
         for each in messages_in(reply):
             delivery.context.send(each)
 
-    def row_for(self, envelope: Envelope, key: str | None) -> Row:
-        row = Row(envelope, STUB, key)
-        # In the line of the ordered consumer that it replaces, so that it sees the same order.
-        for replaced in self.consumer.app._consumers.values():
-            if replaced.is_ordered and envelope.type in replaced.types:
-                row.line = replaced.row_for(envelope, key).line
+    def row_for(self, envelope: Envelope, key: str | None) -> QueuedMessage:
+        row = QueuedMessage(envelope, STUB, key)
+        # In the order group of the consumer that it replaces, so that it sees the same order.
+        for replaced in self._replaced.values():
+            if replaced.settings.is_ordered and envelope.type in replaced.bindings:
+                row.order_group = replaced.row_for(envelope, key).order_group
         return row
 
 
@@ -50,14 +50,14 @@ def messages_in(reply: object) -> list[object]:
 
 
 class LocalRouter(Router):
-    """A consumer with a source gets local sends too, and a send that nothing consumes is no error."""
+    """Routes are passed over, and a send that nothing consumes is no error."""
 
-    def __init__(self, app: "BaseRelayer", stubs: Stubs) -> None:
-        real = app._router
-        super().__init__(real.max_body_size, real.max_headers_size)
+    stubs: Stubs  # set once there is a registry, which needs the router first
+
+    def __init__(self, real: Router) -> None:
+        super().__init__(real.serializer)
         self.types.update(real.types)
         self.made_id: Callable[[str], None] = lambda id: None
-        self._app, self._stubs = app, stubs
 
     def wrap(self, message: object, **fields: Any) -> tuple[MessageType, Envelope]:
         kind, envelope = super().wrap(message, **fields)
@@ -66,9 +66,9 @@ class LocalRouter(Router):
         return kind, envelope
 
     def destinations_of(self, kind: MessageType) -> list[Destination]:
-        return [self._stubs] if kind.name in self._stubs else [*self.consumers_of(kind.name)]
+        return [self.stubs] if kind.name in self.stubs else [*self.consumers_of(kind.name)]
 
     def consumers_of(self, name: str) -> list[Consumer]:
-        if name in self._stubs:
-            return [self._stubs.consumer]
-        return [each for each in self._app._consumers.values() if name in each.types and name not in each.internal]
+        if name in self.stubs:
+            return [self.stubs.consumer]
+        return [each for each in self.destinations.get(name, ()) if isinstance(each, Consumer)]

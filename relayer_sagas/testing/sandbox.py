@@ -1,6 +1,5 @@
-"""Lending an application a throwaway database, a virtual clock and local routing, and taking them back."""
+"""Lending an application another wiring: a throwaway database, a virtual clock and local routing."""
 
-import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -12,25 +11,26 @@ from sqlalchemy import URL, Engine, MetaData
 from sqlalchemy.orm import Session
 
 from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.app.spec import ConsumerSpec
+from relayer_sagas.app.wiring import Wiring, bind, rewire, wiring_of
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery.consumer import Consumer
-from relayer_sagas.delivery.pipeline import DEFAULT_LEASE, Runner
-from relayer_sagas.delivery.send.router import Outgoing
+from relayer_sagas.delivery.effects import Effect, Outgoing, write_set
+from relayer_sagas.delivery.runner import DEFAULT_LEASE, Runner
+from relayer_sagas.delivery.signals import Signals
 from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.sagas.stores import MappedKind
-from relayer_sagas.storage import engines
+from relayer_sagas.sagas.stores import MappedStore
+from relayer_sagas.storage import urls
 from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.queue import writes
-from relayer_sagas.storage.records import Row, subject_of
-from relayer_sagas.storage.slot import Link
+from relayer_sagas.storage.records import QueuedMessage
+from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.testing.database import scratch
 from relayer_sagas.testing.errors import HarnessError
 from relayer_sagas.testing.loop import Loop
 from relayer_sagas.testing.routing import STUB, LocalRouter, Stubs
-from relayer_sagas.worker.settings import choose_processors
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class Send(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    row: Row
+    row: QueuedMessage
     outcome: Outcome
     error: BaseException | None
 
@@ -56,26 +56,31 @@ class Sandbox:
     ) -> None:
         """`stack` undoes everything, also after a failure half way."""
         server = _check(app, url)
-        self.app, self.now, self._stack = app, now, stack
+        real = wiring_of(app)
+        self.now, self._stack, self.runtime = now, stack, real.environment.runtime
+        self.make_context = real.environment.make_context  # the explorer puts its own here
         self.sends: list[Send] = []
         self.dated: set[str] = set()  # ids of messages that were scheduled with at=
         self.on_outside_attempt: Callable[[Attempt], None] = lambda attempt: None
         self.on_new_engine: Callable[[Engine], None] = lambda engine: None
-        self.on_commit: Callable[[Sequence[object]], None] = lambda effects: None
+        self.on_commit: Callable[[Sequence[Effect]], None] = lambda effects: None
         self.is_delivering = False
         self._is_stub_running = False
         self._attempts: list[Attempt] = []
-        self._loop = stack.enter_context(Loop()) if app._runtime.is_async else None
-        metadatas = list(dict.fromkeys([*app._sagas.metadatas, *metadatas]))
+        self._loop = stack.enter_context(Loop()) if self.runtime.is_async else None
+        metadatas = list(dict.fromkeys([*real.catalog.metadatas, *metadatas]))
 
         throwaway = ExitStack()
         stack.callback(self.call, throwaway.close)
-        engine = self.call(throwaway.enter_context, scratch.throwaway(server, is_async=app._runtime.is_async))
+        engine = self.call(throwaway.enter_context, scratch.throwaway(server, is_async=self.runtime.is_async))
         scratch.flatten_schemas(engine, metadatas)
-        self.database = self._database_like(app._database, engine)
-        self.link = throwaway.enter_context(Link(self.database))
+        self.database = self._database_like(real.database, engine)
+        self.slot = throwaway.enter_context(ConnectionSlot(self.database))
         self.call(self._create_tables, metadatas)
-        self._lend()
+        self.router = LocalRouter(real.environment.router)
+        self.wiring = self._wiring_like(real)
+        stack.callback(rewire, app, real)
+        rewire(app, self.wiring)
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         if self._loop is None:
@@ -105,7 +110,7 @@ class Sandbox:
             blank: dict[str, Any] = dict.fromkeys(("id", "tenant", "correlation_id", "headers", "after", "at"))
             outgoing = self.router.address(message, causation_id=None, **{**blank, "source": "relayer", **fields})
         elif kind := self.router.types.get(message.type):
-            self.router.check_size(message)
+            self.router.serializer.check_size(message)
             rows = [consumer.row_for_arrival(message) for consumer in self.router.consumers_of(message.type)]
             outgoing = Outgoing(message, kind, rows)
         else:
@@ -113,47 +118,46 @@ class Sandbox:
         self.write(outgoing.effects())
         return outgoing.envelope.id
 
-    def write(self, effects: Sequence[object]) -> None:
-        with self.link.transaction() as connection:
-            writes.write(self.database, connection, effects, self.now)
+    def write(self, effects: Sequence[Effect]) -> None:
+        with self.slot.transaction() as connection:
+            self.database.dialect.write(connection, write_set(effects), self.now)
         self.committed(effects)
 
     def stub(self, kind: MessageType, function: Callable[[Any], Any]) -> None:
         self.router.learn(kind)
-        self._stubs.add(kind, function)
-        with self.link.transaction() as connection:
+        self.router.stubs.add(kind, function)
+        with self.slot.transaction() as connection:
             scratch.readdress(self.database, connection, kind.name, STUB)
 
     def waiting(self) -> list[scratch.Waiting]:
-        with self.link.transaction(write=False) as connection:
+        with self.slot.transaction(write=False) as connection:
             return scratch.waiting(self.database, connection)
 
-    def active_subjects(self) -> list[str]:
-        with self.link.transaction(write=False) as connection, Session(connection) as session:
-            subjects = {
-                kind.subject_of(row) if isinstance(kind, MappedKind) else subject_of(row.name, row.tenant, row.key)
-                for kind in self.app._sagas.kinds.values()
-                for row in scratch.with_status(session, kind.mapper(self.database), SagaStatus.ACTIVE)
+    def active_saga_ids(self) -> list[str]:
+        with self.slot.transaction(write=False) as connection, Session(connection) as session:
+            saga_ids = {
+                store.saga_id_of(row)
+                for store in self.wiring.catalog.stores.values()
+                for row in scratch.with_status(session, store.mapper(self.database), SagaStatus.ACTIVE)
             }
-        return sorted(subjects)
+        return sorted(saga_ids)
 
-    def deliver(self, row: Row) -> Attempt:
+    def deliver(self, row: QueuedMessage) -> Attempt:
         """Run a claimed row through the real pipeline."""
-        return self._attend(row.consumer, self.runner(row.consumer).process, self.link, [row], DEFAULT_LEASE)
+        return self._attend(row.consumer, self.runner(row.consumer).process, self.slot, [row], DEFAULT_LEASE)
 
     def receive(self, consumer: Consumer, envelope: Envelope) -> Attempt:
         return self._attend(consumer.name, self.runner(consumer.name).receive, envelope)
 
     def runner(self, name: str) -> Runner:
-        runner = self.app._processors[name]
+        runner = self.wiring.registry.processors[name]
         assert isinstance(runner, Runner)
         return runner
 
     def decode(self, kind: MessageType, envelope: Envelope) -> Any:
-        upcasters = self.app._upcasters
-        return upcasters.decode(kind.codec, kind.name, envelope.body, stored=envelope.version, current=kind.version)
+        return self.router.serializer.decode(kind, envelope.body, envelope.version)
 
-    def committed(self, effects: Sequence[object]) -> None:
+    def committed(self, effects: Sequence[Effect]) -> None:
         self.on_commit(effects)
         for effect in effects:
             if type(effect) is Outgoing:
@@ -162,7 +166,7 @@ class Sandbox:
                 if effect.rows and effect.rows[0].at:
                     self.dated.add(effect.envelope.id)
 
-    def settled(self, row: Row, outcome: Outcome, error: BaseException | None) -> None:
+    def settled(self, row: QueuedMessage, outcome: Outcome, error: BaseException | None) -> None:
         if self.is_delivering:
             self._attempts.append(Attempt(row, outcome, error))
         else:
@@ -179,7 +183,7 @@ class Sandbox:
         return self._attempts[-1]
 
     def _database_like(self, real: Database, engine: Engine) -> Database:
-        database = Database(engine, schema=self.app._schema, is_async=real.is_async, clock=lambda: self.now)
+        database = Database(engine, schema=real.schema, is_async=real.is_async, clock=lambda: self.now)
         session_class: type = real.session_class  # mypy doubts that a type[Session] is hashable
         database.session_class = _unrouted(session_class)
         database.session_options = {name: value for name, value in real.session_options.items() if name != "binds"}
@@ -187,56 +191,50 @@ class Sandbox:
         return database
 
     def _create_tables(self, metadatas: list[MetaData]) -> None:
-        with self.link.transaction() as connection:
+        with self.slot.transaction() as connection:
             scratch.create_tables(self.database, connection, metadatas)
 
-    def _lend(self) -> None:
-        """Whatever the test may change is a copy, so putting the old attributes back restores everything."""
-        app = self.app
-        self.keep(app)
-        app._consumers, app._unbuilt, app._session_setups = dict(app._consumers), [], list(app._session_setups)
-        app._sagas = catalog = copy.copy(app._sagas)
-        catalog.kinds = dict(catalog.kinds)
-        catalog._dispatchers = {name: list(pairs) for name, pairs in catalog._dispatchers.items()}
-        self._stubs = Stubs(app)
-        app._router = self.router = LocalRouter(app, self._stubs)
-        app._processors = {name: app._processors[name] for name in app._consumers} | {
-            STUB: Runner(self._stubs.consumer)
-        }
-        app._services = {name: [] for name in app._processors}
-        app._observers = [*app._observers, self]
-        app._database = self.database
-        for consumer in app._consumers.values():
-            self.keep(consumer)
-            consumer.policy = replace(consumer.policy, jitter=0.0)
+    def _wiring_like(self, real: Wiring) -> Wiring:
+        """The same consumers, bound afresh, so that nothing a test does can reach the application's own."""
+        environment = replace(
+            real.environment,
+            database=self.database,
+            router=self.router,
+            signals=Signals([self]),
+            make_context=lambda delivery: self.make_context(delivery),
+            session_setups=[],
+        )
+        wiring = Wiring.of(environment, real.catalog.known, _for_a_test)
+        for spec in real.specs:
+            bind(spec, wiring)
+        self.router.stubs = Stubs(wiring.registry)
+        wiring.registry.add(Runner(self.router.stubs.consumer))
+        return wiring
 
-    def keep(self, thing: object) -> None:
-        """On leaving, give it back the attributes that it has now."""
-        attributes, saved = vars(thing), dict(vars(thing))
 
-        @self._stack.callback
-        def give_back() -> None:
-            attributes.update(saved)
-            for name in attributes.keys() - saved.keys():
-                del attributes[name]
+def _for_a_test(spec: ConsumerSpec) -> ConsumerSpec:
+    """A consumer with a source gets local sends instead, and retries come at known times."""
+    settings = replace(spec.settings, policy=replace(spec.settings.policy, jitter=0.0))
+    return replace(spec, sources=(), settings=settings)
 
 
 def _check(app: BaseRelayer, url: str | URL | None) -> URL | None:
     """Returns the PostgreSQL server to work on, if there is one."""
     if not isinstance(app, BaseRelayer):
         raise HarnessError(f"The test kit takes a Relayer or an AsyncRelayer, not {type(app).__name__}.")
-    if isinstance(app._router, LocalRouter):
+    wiring = wiring_of(app)
+    if isinstance(wiring.environment.router, LocalRouter):
         raise HarnessError("This application is already in a harness. Leave that first; explore() makes its own.")
-    if app._workers:
+    if wiring.environment.signals.workers:
         raise HarnessError("This application has a running worker, which would lose its database. Stop it first.")
-    choose_processors(app, None)  # refuses a consumer that was never built
-    server = None if url is None else engines.parse_url(url, is_async=app._runtime.is_async)
+    wiring.registry.require_all_built()
+    server = None if url is None else urls.parse_url(url, is_async=wiring.environment.runtime.is_async)
     if server is not None and server.get_backend_name() == "postgresql":
         return server
-    for kind in app._sagas.kinds.values():
-        if isinstance(kind, MappedKind) and kind.is_xmin:
+    for store in wiring.catalog.stores.values():
+        if isinstance(store, MappedStore) and store.is_xmin:
             raise ConfigurationError(
-                f'{kind.cls.__name__} is an XminSagaState, which needs PostgreSQL. Pass url="postgresql://..."; '
+                f'{store.cls.__name__} is an XminSagaState, which needs PostgreSQL. Pass url="postgresql://..."; '
                 "the test kit makes a database of its own on that server."
             )
     return None

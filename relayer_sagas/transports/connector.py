@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.base.runtime import Runtime
-from relayer_sagas.delivery.failure.policy import summary
+from relayer_sagas.delivery.failure.text import summary
 from relayer_sagas.transports.errors import BrokerUnavailableError
 from relayer_sagas.transports.protocol import Publisher, Subscription
 

@@ -5,7 +5,7 @@ import logging
 import queue as threadsafe
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -95,10 +95,10 @@ class Kafka(Broker):
             raise ConfigurationError(f"No message is lost only if the library sets {', '.join(taken)}: remove it")
 
     def publisher(self, topic: Topic) -> Publisher:
-        return _Publisher(self, topic.name)
+        return _Publisher(self, topic.name, self._producer, partial(self._declare_topics, [topic.name]))
 
     def subscription(self, queue: Queue, *, ordered: bool = False) -> Subscription:
-        return _Subscription(self, queue)
+        return _Subscription(self, queue, self._consumer)
 
     async def declare(self, queue: Queue, *, ordered: bool = False) -> None:
         await self._declare_topics(queue.topics)
@@ -126,7 +126,10 @@ class Kafka(Broker):
 
 
 class _Publisher(Publisher):
-    def __init__(self, broker: Kafka, topic: str) -> None:
+    def __init__(
+        self, broker: Broker, topic: str, config: dict[str, Any], declare: Callable[[], Awaitable[None]]
+    ) -> None:
+        self._config, self._declare = config, declare
         self._broker = broker
         self._topic = topic
         self._closing = threading.Event()
@@ -135,11 +138,11 @@ class _Publisher(Publisher):
 
     async def open(self) -> None:
         self._producer(alone=False)
-        await self._broker._declare_topics([self._topic])
+        await self._declare()
 
     def _producer(self, *, alone: bool) -> Producer:
         if alone not in self._producers:
-            config = self._broker._producer | {"acks": "all"} | ({"batch.num.messages": 1} if alone else {})
+            config = self._config | {"acks": "all"} | ({"batch.num.messages": 1} if alone else {})
             self._producers[alone] = _client(Producer, config)
             self._threads.append(_in_thread(partial(self._serve, self._producers[alone])))
         return self._producers[alone]
@@ -184,7 +187,8 @@ class _Publisher(Publisher):
 class _Subscription(Subscription):
     """Only the reading thread touches the consumer and the offsets."""
 
-    def __init__(self, broker: Kafka, queue: Queue) -> None:
+    def __init__(self, broker: Broker, queue: Queue, config: dict[str, Any]) -> None:
+        self._config = config
         super().__init__()
         self._broker = broker
         self._queue = queue
@@ -201,7 +205,7 @@ class _Subscription(Subscription):
     async def open(self) -> None:
         await self._broker.declare(self._queue)
         ours = {"group.id": self._queue.name, "enable.auto.commit": False, "enable.auto.offset.store": False}
-        consumer = _client(Consumer, self._broker._consumer | ours | {"on_commit": self._on_commit})
+        consumer = _client(Consumer, self._config | ours | {"on_commit": self._on_commit})
         self._threads.append(_in_thread(partial(self._serve, consumer)))
 
     def _serve(self, consumer: Consumer) -> None:

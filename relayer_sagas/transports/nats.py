@@ -82,13 +82,13 @@ class Nats(Broker):
             raise ConfigurationError(f"nats-py does not take these options: {error}") from None
 
     def publisher(self, topic: Topic) -> Publisher:
-        return _Publisher(_Link(self), topic.name)
+        return _Publisher(self._link(), topic.name)
 
     def subscription(self, queue: Queue, *, ordered: bool = False) -> Subscription:
-        return _Subscription(_Link(self), queue, ordered)
+        return _Subscription(self._link(), queue, ordered)
 
     async def declare(self, queue: Queue, *, ordered: bool = False) -> None:
-        link = _Link(self)
+        link = self._link()
         try:
             async with link.guard():
                 await link.open()
@@ -97,12 +97,18 @@ class Nats(Broker):
         finally:
             await link.close()
 
+    def _link(self) -> "_Link":
+        return _Link(self, self._urls, self._options, self._stream_options)
+
 
 class _Link:
     """One connection, and the declarations made through it."""
 
-    def __init__(self, broker: Nats) -> None:
+    def __init__(
+        self, broker: Broker, urls: list[str], options: dict[str, Any], stream_options: dict[str, Any]
+    ) -> None:
         self.broker = broker
+        self._urls, self._options, self._stream_options = urls, options, stream_options
         self.seconds = broker.timeout.total_seconds()
         self.guard = partial(outage_on_failure, broker, self.seconds)
         self.client = Client()
@@ -121,9 +127,9 @@ class _Link:
             if not self.closed.done():
                 self.closed.set_result(None)
 
-        options: dict[str, Any] = self.broker._options | _NO_RECONNECT
+        options: dict[str, Any] = self._options | _NO_RECONNECT
         try:
-            await self.client.connect(list(self.broker._urls), error_cb=note, closed_cb=mark_closed, **options)
+            await self.client.connect(list(self._urls), error_cb=note, closed_cb=mark_closed, **options)
         except NoServersError as error:
             raise (problems[0] if problems else error) from None
 
@@ -132,9 +138,7 @@ class _Link:
             return await self.jetstream.find_stream_name_by_subject(topic)
         except NotFoundError:
             name = f"relayer_{_undotted(topic)}"
-            await self.jetstream.add_stream(
-                api.StreamConfig(name=name, subjects=[topic], **self.broker._stream_options)
-            )
+            await self.jetstream.add_stream(api.StreamConfig(name=name, subjects=[topic], **self._stream_options))
             return name
 
     async def declare_consumer(self, queue: Queue, topic: str, ordered: bool) -> tuple[str, str]:

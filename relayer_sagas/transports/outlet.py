@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from relayer_sagas.base.runtime import Runtime
-from relayer_sagas.storage.records import Row
+from relayer_sagas.storage.records import QueuedMessage
 from relayer_sagas.transports.connector import Connector
 from relayer_sagas.transports.errors import BrokerUnavailableError
 from relayer_sagas.transports.protocol import Publisher, Topic
@@ -22,7 +22,7 @@ class Outlet:
     def is_connected(self) -> bool:
         return self._open is not None
 
-    def publish(self, rows: Sequence[Row]) -> list[BaseException | None]:
+    def publish(self, rows: Sequence[QueuedMessage]) -> list[BaseException | None]:
         """Publish them side by side. Returns for each its error, or None if the broker confirmed it."""
         try:
             return self.connector.call(partial(self._publish, rows))
@@ -38,7 +38,7 @@ class Outlet:
         finally:
             self._open = None
 
-    async def _publish(self, rows: Sequence[Row]) -> list[BaseException | None]:
+    async def _publish(self, rows: Sequence[QueuedMessage]) -> list[BaseException | None]:
         if self._open is None:
             raise BrokerUnavailableError("The worker is not connected")
         publisher, lost = self._open

@@ -71,13 +71,13 @@ class RabbitMQ(Broker):
         self._options = options if "heartbeat=" in url else {"heartbeat": 10} | options
 
     def publisher(self, topic: Topic) -> Publisher:
-        return _Publisher(_Link(self), topic.name)
+        return _Publisher(self._link(), topic.name)
 
     def subscription(self, queue: Queue, *, ordered: bool = False) -> Subscription:
-        return _Subscription(_Link(self), queue, ordered)
+        return _Subscription(self._link(), queue, ordered)
 
     async def declare(self, queue: Queue, *, ordered: bool = False) -> None:
-        link = _Link(self)
+        link = self._link()
         try:
             async with link.guard():
                 await link.open()
@@ -85,20 +85,22 @@ class RabbitMQ(Broker):
         finally:
             await link.close()
 
+    def _link(self) -> "_Link":
+        return _Link(self, self._url, self._options, self._queue_arguments)
+
 
 class _Link:
     """One connection, and the declarations made through it."""
 
     connection: AbstractConnection
 
-    def __init__(self, broker: RabbitMQ) -> None:
+    def __init__(self, broker: Broker, url: str, options: dict[str, Any], queue_arguments: dict[str, Any]) -> None:
         self.broker = broker
+        self._url, self._options, self._queue_arguments = url, options, queue_arguments
         self.guard = partial(outage_on_failure, broker, broker.timeout.total_seconds())
 
     async def open(self) -> None:
-        self.connection = await aio_pika.connect(
-            self.broker._url, connection_class=TolerantConnection, **self.broker._options
-        )
+        self.connection = await aio_pika.connect(self._url, connection_class=TolerantConnection, **self._options)
 
     async def declare_exchange(self, name: str) -> None:
         # Asking first accepts an operator's exchange as it is, and needs no permission to configure.
@@ -110,7 +112,7 @@ class _Link:
                 await channel.declare_exchange(name, aio_pika.ExchangeType.TOPIC, durable=True)
 
     async def declare_queue(self, queue: Queue, ordered: bool) -> None:
-        arguments = self.broker._queue_arguments | ({_ONE_READER: True} if ordered else {})
+        arguments = self._queue_arguments | ({_ONE_READER: True} if ordered else {})
         try:
             async with self.connection.channel() as channel:
                 await channel.declare_queue(queue.name, durable=True, arguments=arguments)

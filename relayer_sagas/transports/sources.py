@@ -13,19 +13,20 @@ from hashlib import blake2b
 from time import monotonic
 
 from relayer_sagas.base.errors import ConfigurationError, DatabaseUnavailableError, DecodeError
-from relayer_sagas.base.interruptions import DeadLetter
+from relayer_sagas.base.interruptions import DeadLetterRequested
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.base.runtime import name_of
-from relayer_sagas.delivery.pipeline import Runner
+from relayer_sagas.delivery.registry import Registry
+from relayer_sagas.delivery.runner import Runner
 from relayer_sagas.messages.envelope import Envelope, new_id
+from relayer_sagas.storage.connection import SILENCE_SECONDS
 from relayer_sagas.storage.queue import arrivals
-from relayer_sagas.storage.records import Row
-from relayer_sagas.storage.slot import Link
+from relayer_sagas.storage.records import QueuedMessage
+from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.transports.connector import Connector, in_background, wait_for
 from relayer_sagas.transports.errors import BrokerUnavailableError
 from relayer_sagas.transports.protocol import Queue, Subscription
 from relayer_sagas.transports.wire import RawMessage
-from relayer_sagas.worker.supervisor import SILENCE_SECONDS
 
 logger = logging.getLogger("relayer_sagas")
 
@@ -36,14 +37,14 @@ _WAIT_FOR_ROOM_SECONDS = (0.02, 0.25)
 _BACKOFF_SECONDS = (0.05, 2.0)
 
 
-def source_service(runner: Runner, queue: object) -> "Source":
+def source_service(registry: Registry, runner: Runner, queue: object) -> "Source":
     if not isinstance(queue, Queue):
         raise ConfigurationError(f"A source is broker.queue(name, topics=[...]), not a {type(queue).__name__}.")
-    for other in runner.consumer.app._consumers.values():
-        for service in runner.consumer.app._services.get(other.name, ()):
+    for other, services in registry.services.items():
+        for service in services:
             if isinstance(service, Source) and service.place == (repr(queue.broker), queue.name):
                 raise ConfigurationError(
-                    f"The consumer {other.name!r} already reads queue {queue.name!r}, so each would get only some "
+                    f"The consumer {other!r} already reads queue {queue.name!r}, so each would get only some "
                     f"of its messages. Give {runner.name!r} a queue of its own on the same topics."
                 )
     return Source(runner, queue)
@@ -59,8 +60,8 @@ class Source:
         if not draining:
             return _Feeder(self._runner, self._queue).stop
         consumer, queue = self._runner.consumer, self._queue
-        declared = in_background(partial(queue.broker.declare, queue, ordered=consumer.is_ordered))
-        wait_for(consumer.runtime, declared)
+        declared = in_background(partial(queue.broker.declare, queue, ordered=consumer.settings.is_ordered))
+        wait_for(consumer.environment.runtime, declared)
         try:
             declared.result()
         except BrokerUnavailableError as error:
@@ -75,15 +76,15 @@ class _Feeder:
         self._runner = runner
         self._queue = queue
         self._consumer = consumer = runner.consumer
-        self._runtime = runtime = consumer.runtime
+        self._runtime = runtime = consumer.environment.runtime
         self._wake_up, self._stopping = runtime.event(), runtime.event()
         self._offers: list[tuple[list[RawMessage], Future[bool]]] = []
         self._room = 0
         self._has_ended = False
-        # Not from the application's pool, which may have no more connections than the worker has lanes.
-        self._engine = consumer.app._database.side_engine()
-        self._link = Link(consumer.app._database, self._engine)
-        subscribe = partial(queue.broker.subscription, queue, ordered=consumer.is_ordered)
+        # Not from the application's pool, which may have no more connections than the worker has executors.
+        self._engine = consumer.environment.database.side_engine()
+        self._slot = ConnectionSlot(consumer.environment.database, self._engine)
+        subscribe = partial(queue.broker.subscription, queue, ordered=consumer.settings.is_ordered)
         self._connector = Connector(runtime, f"queue {queue.name!r}", subscribe, self._read)
         self._connector.start()
         self._job = runtime.spawn(self._store_forever, "relayer-source")
@@ -94,7 +95,7 @@ class _Feeder:
         self._wake_up.set()
         self._job.join(seconds)
         if self._job.is_alive():
-            if connection := self._link.connection:
+            if connection := self._slot.connection:
                 connection.sever(silent=True)
             self._runtime.cancel(self._job)
         self._has_ended = True
@@ -121,13 +122,13 @@ class _Feeder:
         return stored.done() and stored.result()
 
     def _check_for_silence(self) -> None:
-        connection = self._link.connection
-        since = connection.waiting_since if connection and self._link.database.is_postgres else None
+        connection = self._slot.connection
+        since = connection.waiting_since if connection and self._slot.database.dialect.is_remote else None
         if connection and since and monotonic() - since > SILENCE_SECONDS:
             connection.sever(silent=True)
 
     def _store_forever(self) -> None:
-        with self._link:
+        with self._slot:
             while not self._stopping.is_set():
                 if self._offers:
                     messages, stored = self._offers.pop()
@@ -148,15 +149,15 @@ class _Feeder:
                     is_reported, is_outage = True, isinstance(error, DatabaseUnavailableError)
                     message = "Queue %r is paused until what it delivered can be stored. %s"
                     logger.warning(message, self._queue.name, error if is_outage else "", exc_info=not is_outage)
-            self._link.release()
+            self._slot.release()
             if self._stopping.wait(backoff):
                 return False
             backoff = min(backoff * 2, _BACKOFF_SECONDS[1])
 
     def _wait_for_room(self) -> bool:
-        most, pause = max(_MOST_DUE, 4 * self._consumer.batch_size), _WAIT_FOR_ROOM_SECONDS[0]
+        most, pause = max(_MOST_DUE, 4 * self._runner.batch_size), _WAIT_FOR_ROOM_SECONDS[0]
         while self._room <= 0:
-            self._room = most - arrivals.count_due(self._link, self._consumer.name, most)
+            self._room = most - self._count_due(most)
             if self._room < most // 4:
                 self._room = 0
                 if self._stopping.wait(pause):
@@ -164,22 +165,28 @@ class _Feeder:
                 pause = min(pause * 2, _WAIT_FOR_ROOM_SECONDS[1])
         return True
 
-    def _store(self, readings: list[tuple[Row, BaseException | None]]) -> bool:
+    def _count_due(self, most: int) -> int:
+        dialect = self._slot.database.dialect
+        with self._slot.transaction(write=False) as connection:
+            dialect.prefer_indexes(connection)
+            return arrivals.count_due(dialect.tables, connection, self._consumer.name, dialect.now(connection), most)
+
+    def _store(self, readings: list[tuple[QueuedMessage, BaseException | None]]) -> bool:
         """Repeating it, whole or in part, changes nothing: every row has an identity."""
         rows = [row for row, error in readings if error is None]
-        duplicates = arrivals.store(self._link, rows) if rows else []
+        duplicates = self._slot.database.dialect.store_arrivals(self._slot, rows) if rows else []
         self._room -= len(rows) - len(duplicates)
-        self._consumer.app._committed((), {self._consumer.name}, self._link)
+        self._consumer.environment.signals.wake({self._consumer.name}, self._slot)
         for row, error in readings:
             if error is not None:
-                row.seq, verdict = None, DeadLetter()
+                row.seq, verdict = None, DeadLetterRequested()
                 verdict.__cause__ = error
-                self._runner.fail(self._link, row, verdict, careful=True)
+                self._runner.fail(self._slot, row, verdict, skip_user_code=True)
         for row in duplicates:
-            self._runner._settle(row, Outcome.DUPLICATE)
+            self._runner.settle(row, Outcome.DUPLICATE)
         return True
 
-    def _decode(self, message: RawMessage) -> tuple[Row, BaseException | None]:
+    def _decode(self, message: RawMessage) -> tuple[QueuedMessage, BaseException | None]:
         """A row for the message, and the reason to dead-letter it, if there is one."""
         envelope = None
         try:
@@ -187,10 +194,10 @@ class _Feeder:
             if not isinstance(decoded, Envelope):
                 raise DecodeError(f"{name_of(self._queue.decode)} returned {type(decoded).__name__}, not an Envelope.")
             envelope = decoded
-            self._consumer.app._router.check_size(envelope)
+            self._consumer.environment.serializer.check_size(envelope)
             return self._consumer.row_for_arrival(envelope), None
         except (Exception, SystemExit) as error:
-            return Row(envelope or _unreadable(message), self._consumer.name), error
+            return QueuedMessage(envelope or _unreadable(message), self._consumer.name), error
 
 
 def _unreadable(message: RawMessage) -> Envelope:

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from time import monotonic
 
 from relayer_sagas.base.runtime import Event, Runtime
-from relayer_sagas.storage.queue import claims
-from relayer_sagas.storage.records import Row
-from relayer_sagas.storage.slot import Link
-from relayer_sagas.worker.settings import Processor
+from relayer_sagas.delivery.registry import Processor
+from relayer_sagas.storage.records import ClaimRequest, QueuedMessage
+from relayer_sagas.storage.slot import ConnectionSlot
 
 # A claim is for about this much work, so that quick handlers share its cost and slow ones leave the rest to others.
 _CLAIM_SECONDS = 0.25
@@ -35,8 +34,8 @@ class Backlog:
         self._concurrency = concurrency
         self._lease = lease
         self._lock = threading.Lock()
-        self._waiting: dict[Row, float] = {}  # in order, each with when it was claimed
-        self._returned: list[Row] = []
+        self._waiting: dict[QueuedMessage, float] = {}  # in order, each with when it was claimed
+        self._returned: list[QueuedMessage] = []
         self._busy: set[str] = set()
         self._has_suspect = False
         self._is_wanted = True
@@ -52,7 +51,7 @@ class Backlog:
             if not self._is_claiming:
                 self._wake_one()
 
-    def next(self, wake_up: Event | None) -> list[Row] | bool:
+    def next(self, wake_up: Event | None) -> list[QueuedMessage] | bool:
         """Rows to process, or True if the caller must now `claim`, or False if it should wait for `wake_up`."""
         with self._lock:
             if wake_up in self._idle:
@@ -71,7 +70,7 @@ class Backlog:
                 self._idle.append(wake_up)
             return False
 
-    def claim(self, link: Link) -> None:
+    def claim(self, slot: ConnectionSlot) -> None:
         size = int(self._concurrency * _CLAIM_SECONDS / self._seconds_each)
         size = max(self._concurrency, min(size, _LARGEST_CLAIM))
         # Rotated, because the first in turn are served first when there are more consumers than rows to claim.
@@ -79,11 +78,11 @@ class Backlog:
         names = [name for name, each in self.processors.items() if not each.is_paused]
         first = self._turn % len(names) if names else 0
         quotas = {name: max(size, self.processors[name].batch_size) for name in names[first:] + names[:first]}
-        rows: list[Row] = []
+        rows: list[QueuedMessage] = []
         found = size if quotas else 0
         try:
             if quotas:
-                rows, found = claims.claim_due(link, quotas, max(quotas.values()), self._lease)
+                rows, found = slot.database.dialect.claim(slot, ClaimRequest(quotas, max(quotas.values()), self._lease))
             if self._runtime and any(row.starts is not None for row in rows):
                 self._runtime.sleep(min(_NOTICE_SECONDS, self._lease / 4))
         finally:
@@ -93,14 +92,14 @@ class Backlog:
                 self.is_deep = found >= size
                 self._is_wanted = self._is_wanted or self.is_deep
 
-    def finish(self, rows: list[Row], subjects: set[str], seconds: float) -> None:
+    def finish(self, rows: list[QueuedMessage], saga_ids: set[str], seconds: float) -> None:
         with self._lock:
-            self._busy -= subjects
+            self._busy -= saga_ids
             if rows[0].starts is not None:
                 self._has_suspect = False
             self._seconds_each += (max(seconds / len(rows), 1e-6) - self._seconds_each) * 0.3
-            # What it sent or woke is announced, but not the next of a line.
-            self._is_wanted = self._is_wanted or not self._is_told or any(row.line for row in rows)
+            # What it sent or woke is announced, but not the next of an order group.
+            self._is_wanted = self._is_wanted or not self._is_told or any(row.order_group for row in rows)
 
     def lease_for(self, consumer: str) -> float | None:
         """A send is taken over only when nothing else can be due, so it overtakes nothing."""
@@ -109,11 +108,11 @@ class Backlog:
             self._lease if is_idle and consumer in self.processors and not self.processors[consumer].is_paused else None
         )
 
-    def adopt(self, row: Row) -> None:
+    def adopt(self, row: QueuedMessage) -> None:
         with self._lock:
             self._waiting[row] = monotonic()
 
-    def give_back(self, rows: list[Row]) -> None:
+    def give_back(self, rows: list[QueuedMessage]) -> None:
         with self._lock:
             self._returned += rows
 
@@ -126,7 +125,7 @@ class Backlog:
                 self._returned.append(row)
             return bool(self._returned)
 
-    def take_returned(self) -> list[Row]:
+    def take_returned(self) -> list[QueuedMessage]:
         with self._lock:
             rows, self._returned = self._returned, []
             return rows
@@ -140,11 +139,11 @@ class Backlog:
         if self._idle:
             self._idle.pop().set()
 
-    def _is_free(self, row: Row) -> bool:
+    def _is_free(self, row: QueuedMessage) -> bool:
         # Rows that may have killed a worker run one at a time, so that a death is laid to the right one.
-        return row.subject not in self._busy and not (self._has_suspect and row.starts is not None)
+        return row.saga_id not in self._busy and not (self._has_suspect and row.starts is not None)
 
-    def _take(self) -> list[Row]:
+    def _take(self) -> list[QueuedMessage]:
         first = next((row for row in self._waiting if self._is_free(row)), None)
         if first is None:
             return []
@@ -156,9 +155,9 @@ class Backlog:
             rows = [row for row in fellows if self._is_free(row)][:size]
         for row in rows:
             del self._waiting[row]
-        self._busy |= subjects_of(rows)
+        self._busy |= saga_ids_of(rows)
         return rows
 
 
-def subjects_of(rows: list[Row]) -> set[str]:
-    return {row.subject for row in rows if row.subject is not None}
+def saga_ids_of(rows: list[QueuedMessage]) -> set[str]:
+    return {row.saga_id for row in rows if row.saga_id is not None}

@@ -1,53 +1,17 @@
-"""What a worker is told, what it serves, and the checks before it starts."""
+"""What a worker is told, and the checks before it starts."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import ClassVar
 
 from sqlalchemy import QueuePool, StaticPool
 
 from relayer_sagas.base.durations import seconds
 from relayer_sagas.base.errors import ConfigurationError
-from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.storage.compat import pool_capacity
 from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.engines import is_in_memory
-from relayer_sagas.storage.records import Row
-from relayer_sagas.storage.slot import Link
-
-if TYPE_CHECKING:
-    from relayer_sagas.app.relayer import BaseRelayer
-
-
-class Processor(Protocol):
-    """A consumer or a route, as a worker sees it."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def batch_size(self) -> int:
-        """How many rows `process` takes at once."""
-
-    @property
-    def is_paused(self) -> bool:
-        """While true, none of its rows are claimed."""
-
-    def process(self, link: Link, rows: Sequence[Row], lease: float) -> Sequence[Outcome | None]:
-        """Handle claimed rows; None stands for one that was not. On `DatabaseUnavailableError` the claims go back."""
-
-    def fail(self, link: Link, row: Row, error: BaseException) -> Outcome | None:
-        """Record the failure of a row that was still running at `link.overdue_at`."""
-
-
-class Service(Protocol):
-    """Something that lives as long as a worker that serves its processor, such as a broker's subscription."""
-
-    def start(self, concurrency: int, *, draining: bool) -> Callable[[float], None]:
-        """Returns once it has tried to start, with a function that stops it within so many seconds.
-
-        `draining` is true for `run_until_idle`, which handles only what is in the outbox.
-        """
+from relayer_sagas.storage.urls import is_in_memory
 
 
 @dataclass(frozen=True)
@@ -82,16 +46,6 @@ class Settings:
         )
 
 
-def choose_processors(app: "BaseRelayer", names: tuple[str, ...] | None) -> dict[str, Processor]:
-    if app._unbuilt:
-        raise ConfigurationError(f"The consumer {app._unbuilt[0].name!r} was never built. End its chain with .build().")
-    for name in names or ():
-        if name not in app._processors:
-            known = ", ".join(app._processors) or "none"
-            raise ConfigurationError(f"There is no consumer named {name!r}. This application has: {known}.")
-    return {name: each for name, each in app._processors.items() if names is None or name in names}
-
-
 def check_pool(database: Database, concurrency: int) -> None:
     if database.owns_engine:
         return
@@ -101,8 +55,9 @@ def check_pool(database: Database, concurrency: int) -> None:
             "A worker needs connections of its own, which this engine cannot give. Pass the URL in place of the "
             "engine, use a file, or call run_until_idle()."
         )
-    if isinstance(pool, QueuePool) and pool.size() and 0 <= pool._max_overflow < concurrency - pool.size():
+    capacity = pool_capacity(pool) if isinstance(pool, QueuePool) else None
+    if capacity is not None and capacity < concurrency:
         raise ConfigurationError(
             f"A concurrency of {concurrency} needs as many connections, but the engine's pool holds at most "
-            f"{pool.size() + pool._max_overflow}. Raise pool_size, or lower the concurrency."
+            f"{capacity}. Raise pool_size, or lower the concurrency."
         )

@@ -4,31 +4,27 @@ import logging
 import threading
 from collections.abc import Iterable
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from relayer_sagas.base.errors import DatabaseUnavailableError
 from relayer_sagas.delivery import telemetry
 from relayer_sagas.storage.connection import WatchedConnection
-from relayer_sagas.storage.postgres import activity, notifications
 from relayer_sagas.storage.queue import inbox, outbox
-from relayer_sagas.storage.slot import Link
-
-if TYPE_CHECKING:
-    from relayer_sagas.worker.supervisor import Supervisor
+from relayer_sagas.storage.slot import ConnectionSlot
+from relayer_sagas.worker.sampling import sample_queues
+from relayer_sagas.worker.shared import Shared
 
 logger = logging.getLogger("relayer_sagas")
 
 _PURGE_SECONDS = 60.0
 _PURGE_ROWS = 1000
-_LISTEN_SECONDS = 5.0
 _PAUSE_SECONDS = 0.5
 
 
 class Housekeeper:
     """Releases claims, passes notifications on, checks on quiet connections and purges the inbox."""
 
-    def __init__(self, worker: "Supervisor") -> None:
-        self.link = Link(worker.database, worker.side_engine)
+    def __init__(self, worker: Shared) -> None:
+        self.slot = ConnectionSlot(worker.database, worker.side_engine)
         self._worker = worker
         self._wake_up = worker.runtime.event()
         self._lock = threading.Lock()
@@ -57,7 +53,7 @@ class Housekeeper:
         self.wake()
 
     def _run(self) -> None:
-        with self.link:
+        with self.slot:
             while True:
                 is_last = self._is_ending
                 self._wake_up.clear()
@@ -67,7 +63,7 @@ class Housekeeper:
                 except Exception as error:
                     if not isinstance(error, DatabaseUnavailableError):
                         logger.exception("The worker's upkeep failed, and is tried again shortly.")
-                    self.link.release()
+                    self.slot.release()
                     self._purge_at, pause = monotonic() + _PURGE_SECONDS, _PAUSE_SECONDS
                 if is_last:
                     return
@@ -83,39 +79,39 @@ class Housekeeper:
             self._check_on(watched, since)
         if returned := worker.backlog.take_returned():
             try:
-                with self.link.transaction() as connection:
-                    outbox.release(database, connection, returned)
+                with self.slot.transaction() as connection:
+                    outbox.release(database.tables, connection, returned)
             except DatabaseUnavailableError:
                 worker.backlog.give_back(returned)
                 raise
             announced.update(row.consumer for row in returned)
             worker.backlog.want()
-        if announced and database.is_postgres:
-            with self.link.transaction() as connection:
-                notifications.notify(database, connection, announced)
+        if announced and database.dialect.can_notify:
+            with self.slot.transaction() as connection:
+                database.dialect.notify(connection, announced)
         if worker.is_stopping:
             self._purge_at = monotonic() + _PURGE_SECONDS
         elif monotonic() >= self._purge_at:
-            with self.link.transaction() as connection:
-                before = database.now(connection) - worker.app._inbox_retention
-                is_done = inbox.purge(database, connection, before, _PURGE_ROWS) < _PURGE_ROWS
+            with self.slot.transaction() as connection:
+                before = database.now(connection) - worker.environment.inbox_retention
+                is_done = inbox.purge(database.tables, connection, before, _PURGE_ROWS) < _PURGE_ROWS
             self._purge_at = monotonic() + (_PURGE_SECONDS if is_done else 0.0)
         if monotonic() >= self._sample_at:
             self._sample_at = monotonic() + telemetry.SAMPLE_SECONDS
             if not worker.is_stopping:
-                telemetry.sample_queues(self.link, worker.backlog.processors)
+                sample_queues(self.slot, worker.backlog.processors)
 
     def _check_on(self, watched: WatchedConnection, since: float) -> None:
-        """A slow statement and a dead line look the same from the client. The server knows which it is."""
-        backend = watched.backend
+        """A slow statement and a dead network look the same from the client. The server knows which it is."""
+        backend, dialect = watched.backend, self._worker.database.dialect
         if backend is None:
             return
         try:
-            with self.link.transaction() as connection:
-                if activity.is_working(connection, backend) or watched.waiting_since != since:
+            with self.slot.transaction() as connection:
+                if dialect.is_working(connection, backend) or watched.waiting_since != since:
                     return
                 watched.sever(silent=True)
-                activity.terminate(connection, backend)
+                dialect.terminate(connection, backend)
         except DatabaseUnavailableError:
             # Perhaps it was this connection that went silent with the other; a new one is tried next.
             self.check_on(watched, since)
@@ -123,10 +119,10 @@ class Housekeeper:
 
 
 class Listener:
-    """Hears PostgreSQL's notifications. Without them the worker is as correct, and only waits for its next poll."""
+    """Hears the database's notifications. Without them the worker is as correct, and only waits for its next poll."""
 
-    def __init__(self, worker: "Supervisor") -> None:
-        self.link = Link(worker.database, worker.side_engine)
+    def __init__(self, worker: Shared) -> None:
+        self.slot = ConnectionSlot(worker.database, worker.side_engine)
         self._worker = worker
         self.job = worker.runtime.spawn(self._run, "relayer-listener")
 
@@ -134,14 +130,12 @@ class Listener:
         worker = self._worker
         while not worker.is_stopping:
             try:
-                if not notifications.can_listen(self.link):
-                    return
-                while not worker.is_stopping:
-                    notifications.listen(self.link, worker.runtime, worker.hear, _LISTEN_SECONDS)
+                worker.database.dialect.listen(self.slot, worker.runtime, worker.hear, lambda: not worker.is_stopping)
+                return
             except Exception as error:
                 logger.debug("Not listening for notifications for now; polling goes on. %r", error)
             finally:
-                if self.link.connection:
-                    self.link.connection.severed = True  # it must not go back to a pool still listening
-                self.link.release()
+                if self.slot.connection:
+                    self.slot.connection.severed = True  # it must not go back to a pool still listening
+                self.slot.release()
             worker.stopped.wait(_PAUSE_SECONDS)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from sqlalchemy import Engine, event
 
-from relayer_sagas.storage.queue import inbox
-from relayer_sagas.storage.queue.inbox import Admission
+from relayer_sagas.storage.postgres.dialect import PostgresDialect
+from relayer_sagas.storage.records import Admission
 
 
 @dataclass(frozen=True)
@@ -19,16 +19,19 @@ class Sabotage:
 
 
 def _overrule_admission(verdict, overrule):
-    admit = inbox.admit
+    admit = PostgresDialect.admit
 
-    def careless_admit(database, connection, rows, *others):
-        now, admissions = admit(database, connection, rows, *others)
-        return now, [
-            overrule(lambda row: admit(database, connection, [row], *others)[1][0], row) if how is verdict else how
-            for row, how in zip(rows, admissions, strict=True)
+    def careless_admit(dialect, connection, rows, *others):
+        admitted = admit(dialect, connection, rows, *others)
+        admissions = [
+            overrule(lambda row: admit(dialect, connection, [row], others[0], None).admissions[0], row)
+            if how is verdict
+            else how
+            for row, how in zip(rows, admitted.admissions, strict=True)
         ]
+        return admitted._replace(admissions=admissions)
 
-    inbox.admit = careless_admit
+    PostgresDialect.admit = careless_admit
 
 
 def remove_inbox_check():

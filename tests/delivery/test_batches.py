@@ -7,10 +7,9 @@ from hypothesis import strategies as st
 from sqlalchemy import create_engine, event, select, text
 
 from relayer_sagas import ConfigurationError, Context, EnvelopeHook, Outcome, Relayer
-from relayer_sagas.worker.drain import drain
-from relayer_sagas.worker.settings import Settings
 from tests.delivery.accounts import Account, Act, Base, Ledger, Receipt, take_receipt
 from tests.support.apps import SyncApp
+from tests.support.internals import drain_only
 
 DEEDS = [
     "add",
@@ -61,7 +60,7 @@ def stored_after(url, acts, size, interfere):
         app.send(session, Act(account=0), id="m")
         for number, (account, do, identity) in enumerate(acts):
             app.send(session, Act(account=account, do=do, number=number), id=f"m{identity}")
-    drain(app, Settings.of(consumers=["ledger"]))
+    drain_only(app, "ledger")
     with app.session() as session:
         stored = {name: session.execute(text(query)).all() for name, query in STORED.items()}
     app.close()

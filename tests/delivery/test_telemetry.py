@@ -17,8 +17,10 @@ from sqlalchemy.orm.exc import StaleDataError
 
 from relayer_sagas import AsyncRelayer, Envelope, Relayer, Saga, message
 from relayer_sagas.delivery import telemetry
-from relayer_sagas.storage.slot import Link
+from relayer_sagas.storage.slot import ConnectionSlot
+from relayer_sagas.worker.sampling import sample_queues
 from tests.operations.shop import Charge, Event, Order, Shop
+from tests.support.internals import database_of
 from tests.support.processes import wait_until
 from tests.transports.conftest import nats, nats_url, rabbitmq, rabbitmq_url  # noqa: F401
 
@@ -244,8 +246,8 @@ def test_a_worker_reports_the_depth_and_age_of_its_queues_until_the_figures_are_
         assert wait_until(lambda: sdk.points("relayer.dead_letters")) == {("checkout",): 1}
 
     shop.send(Charge(1), Charge(2), at=datetime.now(UTC) - timedelta(hours=1))
-    with Link(shop.app._database) as link:
-        telemetry.sample_queues(link, ["payments"])
+    with ConnectionSlot(database_of(shop.app)) as slot:
+        sample_queues(slot, ["payments"])
 
     assert sdk.points("relayer.queue.depth") == {("checkout",): 0, ("payments",): 2}
     assert sdk.points("relayer.queue.oldest_age")["payments",] // 600 == 6

@@ -8,7 +8,7 @@ from alembic import command
 from alembic.config import Config
 from sqlalchemy import NullPool, create_engine
 
-from relayer_sagas.storage.engines import parse_url
+from relayer_sagas.storage.urls import parse_url
 from tests.support.postgres import connect
 
 _CATALOG = {

@@ -8,6 +8,7 @@ from sqlalchemy import insert
 from relayer_sagas import ConfigurationError, Envelope, MessageError, Outcome
 from relayer_sagas.operations import DeadLetterFilter, PurgeReport, purge
 from tests.operations.shop import Added, Booked, Charge, Event, Note, Order, Shipped
+from tests.support.internals import database_of
 
 NOW = timedelta(0)
 
@@ -97,7 +98,7 @@ def test_purges_at_once_share_the_work_and_leave_what_is_recent_or_pending(shop,
     old = {"scope": "s", "consumer": "c", "received_at": datetime.now(UTC) - timedelta(days=8)}
     with shop.app.engine.begin() as connection:
         rows = [{**old, "message_id": str(n), "pending": n if n < 5 else None} for n in range(1005)]
-        connection.execute(insert(shop.app._database.tables.inbox), rows)
+        connection.execute(insert(database_of(shop.app).tables.inbox), rows)
     barrier = Barrier(4)
 
     def run(_):

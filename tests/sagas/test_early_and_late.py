@@ -7,7 +7,7 @@ from sqlalchemy import select
 from relayer_sagas import Action, Envelope, Outcome
 from relayer_sagas.base.interruptions import Postpone
 from relayer_sagas.delivery.failure.policy import FailurePolicy
-from relayer_sagas.storage.records import Row
+from relayer_sagas.storage.records import QueuedMessage
 from tests.sagas.trips import (
     MINUTE,
     SECOND,
@@ -127,7 +127,7 @@ def test_a_message_postponed_for_too_long_can_reject_its_saga(app, clock):
 
 def test_a_hundred_thousand_rechecks_stay_within_their_bounds():
     policy, now = FailurePolicy(hold_limit=100 * DAY.total_seconds()), Clock().now
-    row, waits = Row(Envelope.of(Start()), "trips", held_since=now), []
+    row, waits = QueuedMessage(Envelope.of(Start()), "trips", held_since=now), []
     for _ in range(100_000):
         verdict = policy.judge(Postpone(), row, now)
         waits.append((verdict.at - now).total_seconds())

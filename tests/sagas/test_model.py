@@ -12,12 +12,12 @@ from pydantic import BaseModel
 from sqlalchemy.orm.exc import StaleDataError
 
 from relayer_sagas import Action, Envelope, Outcome, Saga, message
-from relayer_sagas.storage.queue.claims import claim_due
-from relayer_sagas.storage.slot import Link
+from relayer_sagas.storage.slot import ConnectionSlot
 from tests.sagas.reference import RETRY_SECONDS, Job, Reference
 from tests.sagas.test_documents import Diary
 from tests.sagas.trips import SECOND, Clock, Note, Trip, collect_notes, serve
 from tests.support.apps import SyncApp
+from tests.support.internals import claim, database_of, runner_of
 
 KEYS = (1, 2)
 STEPS = 60
@@ -123,8 +123,8 @@ class Machine(RuleBasedStateMachine):
         model = self.model
         model.now += seconds
         self.clock.now += seconds * SECOND
-        with Link(self.app._database) as link:
-            rows, _ = claim_due(link, {"trips": 1000}, 1000, LEASE)
+        with ConnectionSlot(database_of(self.app)) as slot:
+            rows = claim(slot, "trips", 1000, LEASE)
         self.claimed += rows
         due = {job for job, at in model.queue.items() if at is not None and at <= model.now}
         held = {job for job, at in model.queue.items() if at is None}
@@ -135,8 +135,8 @@ class Machine(RuleBasedStateMachine):
     @rule(pick=picks, fault=faults)
     def work(self, pick, fault):
         row, self.saga.fault = self.claimed.pop(pick % len(self.claimed)), fault
-        with Link(self.app._database) as link:
-            [outcome] = self.app._processors["trips"].process(link, [row], LEASE)
+        with ConnectionSlot(database_of(self.app)) as slot:
+            [outcome] = runner_of(self.app, "trips").process(slot, [row], LEASE)
         # A cancellation may delete the claimed row, and then there is nothing to discard.
         self.compare(job_of(row), outcome or Outcome.DISCARDED, self.model.run(job_of(row), fault))
 

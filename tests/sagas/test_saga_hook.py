@@ -18,6 +18,7 @@ from relayer_sagas import (
     current_saga,
     message,
 )
+from relayer_sagas.app.wiring import wiring_of
 from tests.sagas.trips import Note, collect_notes, error_of, no_retry, rows_in
 from tests.support.apps import Barrier, Event, together
 from tests.support.postgres import connect
@@ -231,7 +232,7 @@ def test_parallel_messages_have_separate_scopes_and_the_loser_is_rerun_not_merge
 
 def test_within_one_relayer_a_key_runs_one_at_a_time_and_its_gate_is_freed(postgres_app):
     app, released, calls = postgres_app, Event(), []
-    queues = app.real._gate._queues
+    queues = wiring_of(app.real).environment.key_locks._queues
 
     def act(message, ctx):
         calls.append(message.item)

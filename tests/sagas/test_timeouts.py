@@ -8,8 +8,7 @@ from sqlalchemy import create_engine, event, make_url
 from sqlalchemy.orm.exc import StaleDataError
 
 from relayer_sagas import Action, MessageError, Outcome, Saga
-from relayer_sagas.storage.queue.claims import claim_due
-from relayer_sagas.storage.slot import Link
+from relayer_sagas.storage.slot import ConnectionSlot
 from tests.sagas.trips import (
     MINUTE,
     SECOND,
@@ -30,6 +29,7 @@ from tests.sagas.trips import (
     serve,
 )
 from tests.support.apps import Event, SyncApp
+from tests.support.internals import claim, database_of, runner_of
 
 
 def alarms(app):
@@ -169,10 +169,10 @@ def test_a_claimed_timer_that_is_overtaken_does_nothing(url, order, fired):
     deliver = serve(app, Trips())
     deliver(Start(), "set pay 10")
     clock.now += 10 * SECOND
-    with Link(app._database) as link:
-        [timer], _ = claim_due(link, {"trips": 1}, 1, lease=10)
+    with ConnectionSlot(database_of(app)) as slot:
+        [timer] = claim(slot, "trips", 1, lease=10)
         deliver(order)
-        assert app._processors["trips"].process(link, [timer], 10) in ([None], [Outcome.DISCARDED])
+        assert runner_of(app, "trips").process(slot, [timer], 10) in ([None], [Outcome.DISCARDED])
 
     clock.advance(app, MINUTE)
     assert alarms(app) == fired

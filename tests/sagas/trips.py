@@ -8,6 +8,7 @@ from sqlalchemy import JSON
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from relayer_sagas import Envelope, Saga, SagaState, message
+from tests.support.internals import database_of
 
 SECOND = timedelta(seconds=1)
 MINUTE = timedelta(minutes=1)
@@ -90,7 +91,7 @@ class Clock:
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
 
     def drive(self, app):
-        getattr(app, "real", app)._database.clock = lambda: self.now
+        database_of(app).dialect.clock = lambda: self.now
         return app
 
     def advance(self, app, duration):

@@ -6,6 +6,7 @@ from sqlalchemy import text
 from relayer_sagas import Envelope, Relayer
 from relayer_sagas.storage.state import history
 from tests.delivery.accounts import Act, Ledger
+from tests.support.internals import database_of
 
 ROWS_READ = text("SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'relayer_history'")
 COPY_FIRST = """
@@ -36,7 +37,8 @@ def ledger(url):
 
 @pytest.mark.parametrize("table", TABLES)
 def test_the_next_entry_to_undo_is_found_without_reading_the_rest(ledger, table):
-    database, found, ticks = ledger._database, [], []
+    database, found, ticks = database_of(ledger), [], []
+    is_postgres = ledger.engine.name == "postgresql"
     with ledger.engine.begin() as connection:
         for statement in TABLES[table]:
             connection.execute(text(statement))
@@ -44,13 +46,14 @@ def test_the_next_entry_to_undo_is_found_without_reading_the_rest(ledger, table)
         before = connection.scalar(
             text("SELECT seq FROM relayer_history WHERE message_id = '5001' AND subject = :s"), {"s": subject}
         )
-        if database.is_postgres:
+        if is_postgres:
             start = connection.scalar(ROWS_READ)
         else:
             connection.connection.driver_connection.set_progress_handler(lambda: ticks.append(None), 100)
         for _ in range(20):  # enough for the driver to prepare the statement, and the server to settle on a plan
-            entry = history.newest(database, connection, subject, "message", ["applied", "rejected"], before)
+            earlier = database.dialect.history_before(subject, before)
+            entry = history.newest(database.tables, connection, subject, "message", ["applied", "rejected"], earlier)
             before = entry.seq
             found.append(int(entry.envelope.id))
         assert found == list(range(5000, 4980, -1))
-        assert (connection.scalar(ROWS_READ) - start if database.is_postgres else len(ticks)) < 100
+        assert (connection.scalar(ROWS_READ) - start if is_postgres else len(ticks)) < 100

@@ -5,9 +5,8 @@ from sqlalchemy import create_engine
 from sqlalchemy.orm import Session
 
 from relayer_sagas import Envelope, Outcome, Relayer
-from relayer_sagas.worker.drain import drain
-from relayer_sagas.worker.settings import Settings
 from tests.delivery.accounts import Act, Ledger, take_receipt
+from tests.support.internals import drain_only
 from tests.support.proxy import Proxy
 
 
@@ -40,6 +39,6 @@ def test_a_send_adds_no_round_trip(postgres_url):
         with Session(engine) as session, session.begin():
             for _ in range(20):
                 app.send(session, Act(account=1, do="send"))
-        drain(app, Settings.of(consumers=["ledger"]))
+        drain_only(app, "ledger")
         assert min(after - before for before, after in pairwise(marks)) == 4
         engine.dispose()

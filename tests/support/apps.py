@@ -30,7 +30,7 @@ from sqlalchemy.orm import Session
 from sqlalchemy.util import greenlet_spawn
 
 from relayer_sagas import AsyncContext, AsyncRelayer, AsyncSaga, EnvelopeHook, Relayer, Saga, SagaHook
-from relayer_sagas.sagas.saga import overrides, parameters_of
+from relayer_sagas.sagas.subclasses import overrides, parameters_of
 
 PATIENCE = 20
 

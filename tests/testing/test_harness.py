@@ -10,7 +10,9 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, sessionmaker
 
 from relayer_sagas import ConfigurationError, Envelope, Outcome, Relayer, Saga, SagaNotFoundError, XminSagaState
+from relayer_sagas.app.wiring import wiring_of
 from relayer_sagas.testing import Harness, HarnessError, explore
+from tests.support.internals import database_of
 from tests.support.postgres import connect, with_parts
 from tests.testing.shop import (
     CARD,
@@ -90,7 +92,9 @@ def test_the_application_is_left_exactly_as_it_was(sqlite_url):
     app.create_tables()
 
     def picture():
-        parts = [app, app._router, app._sagas, *app._consumers.values()]
+        wiring = wiring_of(app)
+        parts = [app, wiring, wiring.environment.router, wiring.catalog, wiring.registry]
+        parts += wiring.registry.consumers.values()
         copies = [{k: v.copy() if type(v) in (dict, list) else v for k, v in vars(part).items()} for part in parts]
         return copies, dict(vars(Order)), app.engine
 
@@ -275,11 +279,11 @@ def test_misuse_names_the_fix(misuse, complaint):
 
 def test_tables_that_sqlite_cannot_hold_ask_for_a_url_and_leave_the_application_alone():
     app, metadata = shop(), MetaData()
-    database = app._database
+    database = database_of(app)
     Table("events", metadata, Column("counts", ARRAY(Integer)))
     with pytest.raises(ConfigurationError, match='Pass url="postgresql'), Harness(app, metadata=metadata):
         pass
-    assert app._database is database
+    assert database_of(app) is database
 
 
 def test_a_table_in_a_schema_works_on_sqlite():

@@ -66,8 +66,9 @@ def test_every_effect_happens_once_through_kills_and_cuts(broker, processes, dir
             return count(orders, "relayer_inbox") + count(warehouse, "relayer_inbox")
 
         def is_finished():
-            waiting = count(orders, "relayer_outbox") + count(warehouse, "relayer_outbox")
-            return not waiting and count(warehouse, "movements") >= 2 * SAGAS and progress() >= 5 * SAGAS
+            # An arrival counts as progress once it is stored, so the outboxes are looked at after that.
+            has_all_arrived = count(warehouse, "movements") >= 2 * SAGAS and progress() >= 5 * SAGAS
+            return has_all_arrived and not count(orders, "relayer_outbox") + count(warehouse, "relayer_outbox")
 
         def logs():
             return "\n".join(["progress", *(worker.output[-1500:] for _, worker in workers)])

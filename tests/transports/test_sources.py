@@ -8,10 +8,11 @@ from datetime import timedelta
 import pytest
 
 from relayer_sagas import ConfigurationError, Envelope, Outcome, Relayer
-from relayer_sagas.storage.queue import arrivals, inbox, outbox
-from relayer_sagas.storage.records import Row
-from relayer_sagas.storage.slot import Link
+from relayer_sagas.storage.queue import outbox
+from relayer_sagas.storage.records import QueuedMessage
+from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.transports.nats import Nats
+from tests.support.internals import database_of
 from tests.support.processes import wait_until
 from tests.support.proxy import Proxy
 from tests.transports.apps import Cancel, Reserve
@@ -181,13 +182,17 @@ def test_two_workers_that_store_one_message_at_once_keep_one_copy(postgres_url):
     app = Relayer(postgres_url)
     app.create_tables()
     first, shared, last = (Envelope.of(Reserve(order)) for order in range(3))
-    with Link(app._database) as one, Link(app._database) as other, ThreadPoolExecutor(1) as pool:
+    with (
+        ConnectionSlot(database_of(app)) as one,
+        ConnectionSlot(database_of(app)) as other,
+        ThreadPoolExecutor(1) as pool,
+    ):
         with one.transaction() as connection:
-            row, now = Row(shared, "warehouse"), app._database.now(connection)
-            outbox.store(app._database, connection, row, now, None)
-            inbox.reserve(app._database, connection, row, now)
-            rows = [Row(envelope, "warehouse") for envelope in (first, shared, last, first)]
-            duplicates = pool.submit(arrivals.store, other, rows)
+            row, now = QueuedMessage(shared, "warehouse"), database_of(app).now(connection)
+            outbox.store(database_of(app).tables, connection, row, now, None)
+            database_of(app).dialect.reserve_identity(connection, row, now)
+            rows = [QueuedMessage(envelope, "warehouse") for envelope in (first, shared, last, first)]
+            duplicates = pool.submit(database_of(app).dialect.store_arrivals, other, rows)
             blocked = "SELECT count(*) FROM pg_locks WHERE pg_backend_pid() = ANY (pg_blocking_pids(pid))"
             wait_until(lambda: connection.exec_driver_sql(blocked).scalar())
         assert set(duplicates.result()) == {rows[1], rows[3]}

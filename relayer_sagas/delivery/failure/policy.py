@@ -1,14 +1,13 @@
-"""The failure policy: what a failed attempt means for its message. Deciding only; `recovery` carries it out."""
+"""The failure policy: what a failed attempt means for its message. Deciding only; `recording` carries it out."""
 
 import random
-import traceback
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from relayer_sagas.base import interruptions
-from relayer_sagas.base.errors import DecodeError, RelayerError, SagaNotFoundError
+from relayer_sagas.base.errors import DecodeError, GivenUpError, SagaNotFoundError
 from relayer_sagas.base.outcomes import Action, Outcome
-from relayer_sagas.storage.records import Row, storable
+from relayer_sagas.storage.records import QueuedMessage
 
 CONFLICT_BUDGET = 10
 DEATHS_ALLOWED = 3
@@ -21,10 +20,6 @@ _OUTCOMES = {
     Action.DISCARD: Outcome.DISCARDED,
     Action.REJECT: Outcome.REJECTED,
 }
-
-
-class GivenUpError(RelayerError):
-    """Stands in for an exception where a message was given up without one, as by `ctx.dead_letter`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,13 +43,13 @@ class FailurePolicy:
     def actions(self) -> set[Action]:
         return {self.exhausted, self.after_hold, *(action for _, action in self.rules)}
 
-    def judge(self, error: BaseException, row: Row, now: datetime) -> Verdict:
+    def judge(self, error: BaseException, row: QueuedMessage, now: datetime) -> Verdict:
         match error:
             case interruptions.Duplicate():
                 return Verdict(Outcome.DUPLICATE, error)
             case interruptions.Discard():
                 return Verdict(Outcome.DISCARDED, error)
-            case interruptions.DeadLetter():
+            case interruptions.DeadLetterRequested():
                 return Verdict(Outcome.DEAD_LETTERED, error.__cause__ or _given_up(str(error), error))
             case interruptions.Retry():
                 return self._retry(_given_up(str(error), error), row, now, error.after)
@@ -70,17 +65,17 @@ class FailurePolicy:
     def _has_own_rule(self, kind: type[BaseException]) -> bool:
         return any(kind in kinds for kinds, _ in self.rules)
 
-    def _act(self, action: Action, error: BaseException, row: Row, now: datetime) -> Verdict:
+    def _act(self, action: Action, error: BaseException, row: QueuedMessage, now: datetime) -> Verdict:
         return self._retry(error, row, now, None) if action is Action.RETRY else Verdict(_OUTCOMES[action], error)
 
-    def _retry(self, error: BaseException, row: Row, now: datetime, delay: float | None) -> Verdict:
+    def _retry(self, error: BaseException, row: QueuedMessage, now: datetime, delay: float | None) -> Verdict:
         if row.attempts >= len(self.delays):
             return Verdict(_OUTCOMES[self.exhausted], error)
         if delay is None:
             delay = self.delays[row.attempts] * (1 + random.uniform(-self.jitter, self.jitter) if self.jitter else 1)
         return Verdict(Outcome.RETRYING, error, now + timedelta(seconds=delay))
 
-    def _hold(self, error: BaseException, row: Row, now: datetime) -> Verdict:
+    def _hold(self, error: BaseException, row: QueuedMessage, now: datetime) -> Verdict:
         since = row.held_since or now
         until = since + timedelta(seconds=self.hold_limit)
         if now < until:
@@ -91,21 +86,11 @@ class FailurePolicy:
         return self._act(self.after_hold, error, row, now)
 
 
-def summary(error: BaseException) -> str:
-    try:
-        text = str(error)
-    except Exception:
-        text = "(its text could not be read)"
-    if not isinstance(error, GivenUpError | interruptions.Interruption):
-        text = f"{type(error).__name__}: {text}" if text else type(error).__name__
-    return storable(text, 2000)
-
-
-def report(error: BaseException) -> str:
-    """The summary, then the traceback if there is one."""
-    if error.__traceback__ is None and error.__cause__ is None:
-        return summary(error)
-    return f"{summary(error)}\n\n{storable(''.join(traceback.format_exception(error)))}"
+def too_many_deaths(row: QueuedMessage, doing: str) -> interruptions.DeadLetterRequested | None:
+    """What to fail a row with, instead of starting it, if it has been with too many workers that died."""
+    if (row.starts or 0) < DEATHS_ALLOWED:
+        return None
+    return interruptions.DeadLetterRequested(f"Its worker died or stalled {row.starts} times while {doing} it.")
 
 
 def _given_up(text: str, interruption: BaseException) -> GivenUpError:

@@ -7,6 +7,8 @@ from sqlalchemy import Connection, event
 from sqlalchemy.orm import Session, SessionTransaction
 
 from relayer_sagas.base.errors import MessageError
+from relayer_sagas.delivery.effects import Effect
+from relayer_sagas.storage.compat import roll_back_driver
 
 _unwritten: WeakKeyDictionary[Connection, dict[int, Sized]] = WeakKeyDictionary()
 
@@ -14,10 +16,10 @@ _unwritten: WeakKeyDictionary[Connection, dict[int, Sized]] = WeakKeyDictionary(
 class CommitGuard:
     """For `Session(connection)`, whose flushed work the connection can commit although the session never does."""
 
-    def __init__(self, session: Session, connection: Connection, sends: list[object]) -> None:
+    def __init__(self, session: Session, connection: Connection, sends: list[Effect]) -> None:
         self._connection = connection
         self._sends = sends
-        self._left_behind: list[object] = []
+        self._left_behind: list[Effect] = []
         if connection not in _unwritten:
             _unwritten[connection] = {}
             event.listen(connection, "commit", _refuse_commit)
@@ -50,7 +52,7 @@ def _keeps_work(session: Session, connection: Connection) -> bool:
 
 def _refuse_commit(connection: Connection) -> None:
     if any(_unwritten[connection].values()):
-        connection._rollback_impl()  # after an error here SQLAlchemy counts the transaction as over, and sends nothing
+        roll_back_driver(connection)  # after an error here SQLAlchemy counts the transaction as over, and sends nothing
         raise MessageError(
             "A session on this connection has sends that only its own commit writes, so the transaction was rolled "
             "back. Call session.commit() before the connection commits."

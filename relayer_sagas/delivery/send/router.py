@@ -1,42 +1,26 @@
 """From a message to its outbox rows: one for each consumer of its type, and each route."""
 
-import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import Protocol
+from typing import Any, Protocol
 
 from relayer_sagas.base.durations import schedule
-from relayer_sagas.base.errors import ConfigurationError, MessageError
+from relayer_sagas.base.errors import ConfigurationError, MessageError, UnknownMessageError
 from relayer_sagas.delivery import telemetry
+from relayer_sagas.delivery.effects import Outgoing
 from relayer_sagas.messages.declare import MessageType, message_type
 from relayer_sagas.messages.envelope import Envelope, new_id
-from relayer_sagas.storage.records import Row
+from relayer_sagas.messages.serializer import Serializer
+from relayer_sagas.storage.records import QueuedMessage
 
 
 class Destination(Protocol):
-    def row_for(self, envelope: Envelope, key: str | None) -> Row: ...
-
-
-@dataclass(slots=True)
-class Outgoing:
-    """One send. It is buffered with its rows, so that history and tests see it even if it has none."""
-
-    envelope: Envelope
-    kind: MessageType
-    rows: list[Row]
-
-    def effects(self) -> list[object]:
-        return [self, *self.rows]
+    def row_for(self, envelope: Envelope, key: str | None) -> QueuedMessage: ...
 
 
 class Router:
-    def __init__(self, max_body_size: int, max_headers_size: int) -> None:
-        for name, size in (("max_body_size", max_body_size), ("max_headers_size", max_headers_size)):
-            if type(size) is not int or size < 1:
-                raise ConfigurationError(f"{name} must be a positive number of bytes, not {size!r}.")
-        self.max_body_size = max_body_size
-        self.max_headers_size = max_headers_size
+    def __init__(self, serializer: Serializer) -> None:
+        self.serializer = serializer
         self.types: dict[str, MessageType] = {}  # every type that this application knows, by wire name
         self.destinations: dict[str, list[Destination]] = {}
 
@@ -67,7 +51,7 @@ class Router:
         headers: Mapping[str, str] | None = None,
     ) -> tuple[MessageType, Envelope]:
         kind = message_type(type(message))
-        body = kind.codec.encode(message)
+        body = self.serializer.encode(kind, message)
         envelope = Envelope(
             new_id() if id is None else id,
             kind.name,
@@ -79,7 +63,7 @@ class Router:
             tenant,
             telemetry.with_trace(headers),
         )
-        self.check_size(envelope)
+        self.serializer.check_size(envelope)
         return kind, envelope
 
     def address(
@@ -109,7 +93,7 @@ class Router:
         if after is not None or at is not None:
             moment, delay = schedule(after, at)
             for row in rows:
-                row.at, row.delay, row.line = moment, delay, None
+                row.at, row.delay, row.order_group = moment, delay, None
         return Outgoing(envelope, kind, rows)
 
     def destinations_of(self, kind: MessageType) -> list[Destination]:
@@ -120,16 +104,8 @@ class Router:
             f"app.consumer(...).handler(...).build(), or publish it with app.route({kind.cls.__name__}, ...)."
         )
 
-    def check_size(self, envelope: Envelope) -> None:
-        if len(envelope.body) > self.max_body_size:
-            raise MessageError(
-                f"The body of {envelope.type!r} is {len(envelope.body):,} bytes, over the limit of "
-                f"{self.max_body_size:,}. Send a reference to the data, or raise Relayer(max_body_size=)."
-            )
-        if envelope.headers:
-            size = len(json.dumps(envelope.headers, ensure_ascii=False).encode(errors="surrogatepass"))
-            if size > self.max_headers_size:
-                raise MessageError(
-                    f"The headers of {envelope.type!r} are {size:,} bytes, over the limit of "
-                    f"{self.max_headers_size:,}. Shorten them, or raise Relayer(max_headers_size=)."
-                )
+    def decode(self, envelope: Envelope) -> Any:
+        """Whichever consumer it was for."""
+        if (kind := self.types.get(envelope.type)) is None:
+            raise UnknownMessageError(f"No consumer of this application knows {envelope.type!r}.")
+        return self.serializer.decode(kind, envelope.body, envelope.version)

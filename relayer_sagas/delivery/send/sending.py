@@ -1,21 +1,20 @@
 """Sending inside the application's own transaction."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sqlalchemy import URL, Connection, event
 from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 
 from relayer_sagas.base.errors import ConfigurationError, MessageError
-from relayer_sagas.delivery.effects import Effects
+from relayer_sagas.delivery.effects import Effect, EffectBuffer, write_set
 from relayer_sagas.delivery.send.commit_guard import CommitGuard
-from relayer_sagas.delivery.session import DeliverySession
-from relayer_sagas.storage import schema
-from relayer_sagas.storage.database import Database, label_of
-from relayer_sagas.storage.queue import writes
-
-if TYPE_CHECKING:
-    from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.delivery.signals import Signals
+from relayer_sagas.delivery.unit_of_work import unit_of
+from relayer_sagas.storage import compat, schema
+from relayer_sagas.storage.compat import is_committing
+from relayer_sagas.storage.database import Database
+from relayer_sagas.storage.urls import label_of
 
 
 def sync_session_of(session: Any) -> Session:
@@ -31,43 +30,41 @@ def sync_session_of(session: Any) -> Session:
 def connection_of(session: Session, database: Database) -> Connection:
     """The session's connection to the outbox's database."""
     connection = session.connection(bind_arguments=_bind_arguments(session, database))
-    if connection._is_autocommit_isolation():
+    if compat.is_autocommit(connection):
         raise ConfigurationError("This session is in autocommit mode, so a send could not commit with its work.")
     return connection
 
 
-def buffer(app: "BaseRelayer", session: Session, effects: list[object]) -> None:
-    if isinstance(session, DeliverySession) and session.relayer_transaction.database is app._database:
-        transaction = session.relayer_transaction
-        if not transaction.is_open:
-            transaction.require_connection()
-        transaction.add(effects)
+def buffer(database: Database, signals: Signals, session: Session, effects: list[Effect]) -> None:
+    if unit := unit_of(session, database):
+        unit.add(effects)
         return
-    sends = session.info.get(app)
+    sends = session.info.get(database)
     if sends is None:
-        _bind_arguments(session, app._database)
-        sends = session.info[app] = _Sends(app)
+        _bind_arguments(session, database)
+        sends = session.info[database] = _Sends(database, signals)
     sends.add(session, effects)
 
 
 class _Sends:
     """One application's unwritten sends in one session."""
 
-    def __init__(self, app: "BaseRelayer") -> None:
-        self._app = app
-        self._effects = Effects()
-        self._written: list[object] = []
+    def __init__(self, database: Database, signals: Signals) -> None:
+        self._database = database
+        self._signals = signals
+        self._effects = EffectBuffer()
+        self._written: list[Effect] = []
         self._due: set[str] = set()
         self._is_listening = False
         self._guard: CommitGuard | None = None
 
-    def add(self, session: Session, effects: list[object]) -> None:
+    def add(self, session: Session, effects: list[Effect]) -> None:
         # As session.add() does; without a transaction, rollback() and close() would pass unnoticed.
-        session._autobegin_t()
+        compat.autobegin(session)
         root = session.get_transaction()
-        if root is not None and root._state.name == "COMMITTED":
+        if root is not None and compat.has_committed(root):
             raise MessageError("This session has just committed, so a send cannot join it. Send from before_commit.")
-        if _is_committing(root) or (not self._is_listening and _is_committing(session.get_nested_transaction())):
+        if is_committing(root) or (not self._is_listening and is_committing(session.get_nested_transaction())):
             # From one of the session's own listeners: ours may have run already, and none can be added just now.
             self._effects.extend(effects)
             try:
@@ -89,18 +86,18 @@ class _Sends:
         self._effects.extend(effects)
 
     def _before_commit(self, session: Session) -> None:
-        if self._effects and _is_committing(session.get_transaction()):  # it is also called for a savepoint
+        if self._effects and is_committing(session.get_transaction()):  # it is also called for a savepoint
             session.flush()
             self._write(session)
 
     def _write(self, session: Session) -> None:
-        database, effects = self._app._database, self._effects[:]
-        connection = connection_of(session, database)
+        database, effects = self._database, self._effects[:]
+        connection, dialect = connection_of(session, database), database.dialect
         if not database.has_outbox:
             schema.check(database, connection)
             database.has_outbox = True
         # PostgreSQL cannot prepare a transaction that has notified.
-        self._due |= writes.write(database, connection, effects, database.given_time(), notify=not session.twophase)
+        self._due |= dialect.write(connection, write_set(effects), dialect.given_time(), notify=not session.twophase)
         # Only now: after an error here the session may be committed again, and must not be without them.
         del self._effects[: len(effects)]
         if self._is_listening:
@@ -108,22 +105,17 @@ class _Sends:
 
     def _after_commit(self, session: Session) -> None:
         if self._written and not session.in_nested_transaction():
-            self._app._committed(self._written, self._due)
+            self._signals.committed(self._written, self._due)
 
     def _after_end(self, session: Session, transaction: SessionTransaction) -> None:
         if transaction.parent is None:
             self._written, self._due = [], set()
 
 
-def _is_committing(transaction: SessionTransaction | None) -> bool:
-    return transaction is not None and getattr(transaction._current_fn, "__name__", "") in ("commit", "_prepare_impl")
-
-
 def _bind_arguments(session: Session, database: Database) -> dict[str, Any]:
     """Where the session has one database, use it: it may be another engine to the same, or a test's connection."""
     bind = session.bind
-    binds = session.binds if hasattr(session, "binds") else vars(session)["_Session__binds"]  # private before 2.1
-    if bind is None or database.engine in binds.values():
+    if bind is None or database.engine in compat.binds_of(session):
         return {"bind": database.engine}
     if bind.engine is not database.engine and not _is_same_database(bind.engine.url, database.engine.url):
         raise ConfigurationError(

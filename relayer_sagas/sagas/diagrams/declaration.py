@@ -6,7 +6,8 @@ from enum import Enum
 
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.messages.declare import message_types
-from relayer_sagas.sagas.diagrams.graph import FIXED_STEPS, START, Cause, Move, SagaGraph, Send, Step, steps_of
+from relayer_sagas.sagas.diagrams.graph import SagaGraph
+from relayer_sagas.sagas.diagrams.process import FIXED_STEPS, START, Cause, Move, Send, Step, steps_of
 from relayer_sagas.sagas.state import SagaStatus
 
 _LONGEST_STEP = 100
@@ -51,19 +52,23 @@ class Diagram:
         return SagaGraph(name, tuple(map(Step, steps_of(moves))), moves, is_declared=bool(moves))
 
     def _with(self, moves: Iterable[Move]) -> "Diagram":
-        merged: dict[Move, tuple[Send, ...]] = {}
-        for move in (*self._moves, *moves):
-            bare = replace(move, sends=())
-            merged[bare] = tuple(dict.fromkeys((*merged.get(bare, ()), *move.sends)))
-        diagram = Diagram()
-        diagram._moves = tuple(replace(move, sends=sends) for move, sends in merged.items())
-        return diagram
+        return _merged((*self._moves, *moves))
 
 
-def declared_by(sagas: Iterable[object]) -> Diagram:
-    """Saga classes that share a state may each declare their part of the process."""
-    parts = [getattr(saga, "diagram", None) for saga in sagas]
-    return Diagram()._with(move for part in parts if isinstance(part, Diagram) for move in part._moves)
+def declared_by(parts: Iterable[object]) -> Diagram:
+    """Sagas that share a state may each declare their part of the process. What is no `Diagram` is passed over."""
+    moves = (move for part in parts if isinstance(part, Diagram) for move in part.graph().moves)
+    return _merged(move for move in moves if move.cause is not Cause.ON_REJECTED)
+
+
+def _merged(moves: Iterable[Move]) -> Diagram:
+    merged: dict[Move, tuple[Send, ...]] = {}
+    for move in moves:
+        bare = replace(move, sends=())
+        merged[bare] = tuple(dict.fromkeys((*merged.get(bare, ()), *move.sends)))
+    diagram: Diagram = Diagram()
+    diagram._moves = tuple(replace(move, sends=sends) for move, sends in merged.items())  # noqa: SLF001
+    return diagram
 
 
 def _names(messages: object) -> list[str]:

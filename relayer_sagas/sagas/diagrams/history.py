@@ -7,20 +7,20 @@ each saga's messages are walked through the declared steps along the path with t
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.sagas.catalog import SagaCatalog
 from relayer_sagas.sagas.diagrams.declaration import declared_by
-from relayer_sagas.sagas.diagrams.graph import FIXED_STEPS, START, Cause, Drift, Move, SagaGraph, Send, Step, steps_of
+from relayer_sagas.sagas.diagrams.graph import SagaGraph
+from relayer_sagas.sagas.diagrams.process import FIXED_STEPS, START, Cause, Drift, Move, Send, Step, steps_of
 from relayer_sagas.sagas.records import Role
 from relayer_sagas.sagas.state import SagaStatus
+from relayer_sagas.sagas.stores import StateStore
 from relayer_sagas.storage.reports import history_sample
 from relayer_sagas.storage.reports.history_sample import Mark, Sample
-
-if TYPE_CHECKING:
-    from relayer_sagas.app.relayer import BaseRelayer
-    from relayer_sagas.sagas.stores import Kind
+from relayer_sagas.storage.slot import transaction_on
 
 SAMPLE = 1000
 
@@ -43,24 +43,28 @@ class Path(NamedTuple):
     before: "Path | None"
 
 
-def declared(app: "BaseRelayer", kind: "Kind") -> SagaGraph:
-    return declared_by(app._sagas.sagas_of(kind)).graph(kind.name)
+def declared(catalog: SagaCatalog, store: StateStore) -> SagaGraph:
+    return declared_by(each.diagram for each in catalog.definitions_of(store)).graph(store.name)
 
 
-def observe(app: "BaseRelayer", kind: "Kind", sample: int = SAMPLE, *, use_declaration: bool = True) -> SagaGraph:
+def observe(
+    catalog: SagaCatalog, store: StateStore, sample: int = SAMPLE, *, use_declaration: bool = True
+) -> SagaGraph:
     """The process of one kind of saga, from the history of at most `sample` of them."""
     if type(sample) is not int or not 0 < sample <= 10**9:
         raise ConfigurationError(f"sample must be a number of sagas from 1 to a billion, not {sample!r}.")
-    with app._transaction(write=False) as connection:
-        found = history_sample.of_kind(app._database, connection, kind.name, sample)
-    return overlay(declared(app, kind) if use_declaration else declared_by(()).graph(kind.name), found)
+    database = catalog.environment.database
+    with transaction_on(database, write=False) as connection:
+        found = history_sample.of_kind(database.tables, connection, store.name, sample)
+    return overlay(declared(catalog, store) if use_declaration else declared_by(()).graph(store.name), found)
 
 
-def observe_one(app: "BaseRelayer", kind: "Kind", subject: str) -> SagaGraph:
+def observe_one(catalog: SagaCatalog, store: StateStore, saga_id: str) -> SagaGraph:
     """The way that one saga has come."""
-    with app._transaction(write=False) as connection:
-        found = history_sample.of_subjects(app._database, connection, [subject], SAMPLE)
-    return overlay(declared(app, kind), found)
+    database = catalog.environment.database
+    with transaction_on(database, write=False) as connection:
+        found = history_sample.of_sagas(database.tables, connection, [saga_id], SAMPLE)
+    return overlay(declared(catalog, store), found)
 
 
 def overlay(declaration: SagaGraph, sample: Sample) -> SagaGraph:

@@ -3,15 +3,11 @@
 from dataclasses import dataclass
 from html import escape
 from itertools import pairwise
-from typing import TYPE_CHECKING
 from unicodedata import east_asian_width
 
-from relayer_sagas.sagas.diagrams.graph import START, Drift
 from relayer_sagas.sagas.diagrams.layout import MARGIN, Box, Edge, lay_out
+from relayer_sagas.sagas.diagrams.process import START, Drift, Move, Process, Step
 from relayer_sagas.sagas.diagrams.text import DRIFT_COLOURS, STEP_COLOURS
-
-if TYPE_CHECKING:
-    from relayer_sagas.sagas.diagrams.graph import Move, SagaGraph, Step
 
 MOST_MOVES = 60  # past this a picture tells nothing, and takes long to lay out
 
@@ -44,7 +40,7 @@ class _Line:
         return self.size + 5
 
 
-def svg(graph: "SagaGraph", *, has_caption: bool = True, is_one_saga: bool = False) -> str:
+def svg(graph: Process, *, has_caption: bool = True, is_one_saga: bool = False) -> str:
     """For one saga's way, counts and sends are left out: the lines show where it went."""
     busiest = set(sorted(graph.moves, key=lambda move: -(move.count or 0))[:MOST_MOVES])
     moves = [move for move in graph.moves if move in busiest]
@@ -75,12 +71,12 @@ def svg(graph: "SagaGraph", *, has_caption: bool = True, is_one_saga: bool = Fal
     )
 
 
-def _drift(move: "Move", is_one_saga: bool) -> Drift | None:
+def _drift(move: Move, is_one_saga: bool) -> Drift | None:
     """On one saga's way, whatever it has not done looks alike, even a move that never counts as a difference."""
     return Drift.UNSEEN if is_one_saga and not move.count else move.drift
 
 
-def _label(move: "Move", is_brief: bool, prefix: str = "") -> list[_Line]:
+def _label(move: Move, is_brief: bool, prefix: str = "") -> list[_Line]:
     drift = _drift(move, is_brief)
     colour = DRIFT_COLOURS[drift] if drift else _INK
     lines = [_Line(prefix + move.title, f"message {drift or ''}", 12, colour, "" if is_brief else move.tally)]
@@ -89,7 +85,7 @@ def _label(move: "Move", is_brief: bool, prefix: str = "") -> list[_Line]:
     return lines
 
 
-def _card(step: "Step", moves: list["Move"], is_brief: bool) -> list[_Line]:
+def _card(step: Step, moves: list[Move], is_brief: bool) -> list[_Line]:
     """A move that stays in its step is written inside it: loops would crowd the picture."""
     lines = [_Line(step.name, "name", 14, _INK)]
     if step.tally:
@@ -104,14 +100,14 @@ def _box_for(lines: list[_Line], across: float, down: float) -> Box:
     return Box(max(line.width for line in lines) + 2 * across, sum(line.height for line in lines) + 2 * down)
 
 
-def _step(step: "Step", box: Box, lines: list[_Line]) -> str:
+def _step(step: Step, box: Box, lines: list[_Line]) -> str:
     colour = _LINE if step.kind == START else STEP_COLOURS.get(step.kind, _ACTIVE)
     radius = 8 if step.kind in ("active", "compensating") else 18
     frame = _rectangle(box, f'rx="{radius}" stroke="{colour}" stroke-width="1.5"')
     return f'<g class="step {step.kind}{" occupied" if step.count else ""}">{frame}{_text(box, lines)}</g>'
 
 
-def _edge(move: "Move", edge: Edge, label: list[_Line], drift: Drift | None) -> str:
+def _edge(move: Move, edge: Edge, label: list[_Line], drift: Drift | None) -> str:
     upper, *between, lower = edge.chain
     start = (_port(upper, between[0], upper.below), upper.y + upper.height / 2)
     end = (_port(lower, between[-1], lower.above), lower.y - lower.height / 2)

@@ -1,12 +1,8 @@
 """A graph in the languages of Mermaid and Graphviz. Names appear only inside quoted labels, never as identifiers."""
 
 import re
-from typing import TYPE_CHECKING
 
-from relayer_sagas.sagas.diagrams.graph import Drift
-
-if TYPE_CHECKING:
-    from relayer_sagas.sagas.diagrams.graph import Move, SagaGraph, Step
+from relayer_sagas.sagas.diagrams.process import Drift, Move, Process, Step
 
 # Colours that read on light and dark pages alike.
 STEP_COLOURS = {"completed": "#1a8a4f", "compensating": "#b9770e", "rejected": "#d1434f"}
@@ -19,7 +15,7 @@ _MERMAID_SPECIAL = re.compile(
 )
 
 
-def mermaid(graph: "SagaGraph") -> str:
+def mermaid(graph: Process) -> str:
     ids = _identifiers(graph)
     lines = ["flowchart TD", *(f"    %% {_mermaid_comment(note)}" for note in _notes(graph))]
     for step in graph.steps:
@@ -37,7 +33,7 @@ def mermaid(graph: "SagaGraph") -> str:
     return "\n".join(lines) + "\n"
 
 
-def dot(graph: "SagaGraph") -> str:
+def dot(graph: Process) -> str:
     ids = _identifiers(graph)
     lines = [
         "digraph {",
@@ -58,19 +54,19 @@ def dot(graph: "SagaGraph") -> str:
     return "\n".join([*lines, "}"]) + "\n"
 
 
-def _identifiers(graph: "SagaGraph") -> dict[str, str]:
+def _identifiers(graph: Process) -> dict[str, str]:
     return {step.name: f"s{index}" for index, step in enumerate(graph.steps)}
 
 
-def _notes(graph: "SagaGraph") -> list[str]:
+def _notes(graph: Process) -> list[str]:
     return [f"Saga {graph.name}. {graph.basis}", *map(str, graph.differences)]
 
 
-def _step_lines(step: "Step") -> list[str]:
+def _step_lines(step: Step) -> list[str]:
     return [step.name, step.tally] if step.tally else [step.name]
 
 
-def _move_lines(move: "Move") -> list[str]:
+def _move_lines(move: Move) -> list[str]:
     title = f"{move.title} ({move.tally})" if move.tally else move.title
     return [title, *(text for text, _ in move.send_lines)]
 

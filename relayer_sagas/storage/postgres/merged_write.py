@@ -1,27 +1,27 @@
-"""On PostgreSQL, all of a transaction's closing writes as one statement.
+"""All of a transaction's closing writes as one statement.
 
 A worker's time goes to each round trip and each parameter, far more than to what they carry. So each kind of write is
 a CTE, and their rows travel as one JSON value. Names have a prefix, lest they hide a state's table or column.
 """
 
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import Executable, func, literal_column, select, text
+from sqlalchemy import Executable, Insert, Update, func, literal_column, select, text
 from sqlalchemy.sql.expression import ColumnElement
 
-from relayer_sagas.storage.postgres.fast.updates import Shape, update_one
-from relayer_sagas.storage.records import ADDRESSED_COLUMNS, ENVELOPE_COLUMNS
+from relayer_sagas.storage.postgres.json_rows import declared, decoded
+from relayer_sagas.storage.queue.writes import replaced_timeouts, with_parking
+from relayer_sagas.storage.records import WriteSet
 from relayer_sagas.storage.sql import ctes
-from relayer_sagas.storage.tables import Tables
+from relayer_sagas.storage.tables import ADDRESSED_COLUMNS, Tables, tables_in
 
-_ENVELOPE_RECORD = """message_id text, type text, body text, version integer, source text, correlation_id text,
-    causation_id text, tenant text, headers text, consumer text, subject text"""
-_HISTORY_COLUMNS = (*ENVELOPE_COLUMNS, "consumer", "subject", "role", "outcome", "status", "reason", "sent")
+Parts = dict[str, list[Any]]
 
-
-def _decoded(names: tuple[str, ...]) -> str:
-    return ", ".join("decode(body, 'hex')" if name == "body" else name for name in names)
+_STATEMENT_BYTES = 16 * 2**20
+_OUTBOX, _HISTORY = tables_in(None).outbox, tables_in(None).history
+_HISTORY_COLUMNS = [column.name for column in _HISTORY.columns if not column.primary_key]
 
 
 def _among(part: str) -> str:
@@ -29,8 +29,8 @@ def _among(part: str) -> str:
 
 
 def _named(column: str, where: str = "") -> str:
-    pairs = f"SELECT of_subject, of_name FROM relayer_named {where}"
-    return f"subject = ANY (ARRAY(SELECT of_subject FROM relayer_named)) AND (subject, {column}) IN ({pairs})"
+    pairs = f"SELECT of_saga, of_name FROM relayer_named {where}"
+    return f"subject = ANY (ARRAY(SELECT of_saga FROM relayer_named)) AND (subject, {column}) IN ({pairs})"
 
 
 def _unlocked(where: str) -> str:
@@ -51,7 +51,7 @@ _PARTS = {
     },
     "replaced": {
         "relayer_named": """SELECT named.* FROM relayer_given,
-            jsonb_to_recordset(parts -> 'replaced') AS named (of_subject text, of_name text, id text)""",
+            jsonb_to_recordset(parts -> 'replaced') AS named (of_saga text, of_name text, id text)""",
         "relayer_old_timers": _delete_timers(_named("timeout")),
         "relayer_cancelled": f"DELETE FROM {{timeouts}} WHERE {_named('name', 'WHERE id IS NULL')}",
         "relayer_made_current": """INSERT INTO {timeouts} (subject, name, message_id)
@@ -63,20 +63,18 @@ _PARTS = {
             WHERE {_unlocked("held_since IS NOT NULL AND claim IS NULL AND " + _among("changed"))} RETURNING consumer"""
     },
     "history": {
-        "relayer_recorded": f"""INSERT INTO {{history}} ({", ".join(_HISTORY_COLUMNS)}, recorded_at)
-            SELECT {_decoded(_HISTORY_COLUMNS)}, recorded_at
-            FROM relayer_given, jsonb_to_recordset(parts -> 'history') AS (
-                {_ENVELOPE_RECORD}, role text, outcome text, status text, reason text, sent text,
-                recorded_at timestamptz)"""
+        "relayer_recorded": f"""INSERT INTO {{history}} ({", ".join(_HISTORY_COLUMNS)})
+            SELECT {decoded(_HISTORY_COLUMNS)}
+            FROM relayer_given, jsonb_to_recordset(parts -> 'history') AS ({declared(_HISTORY, _HISTORY_COLUMNS)})"""
     },
     "sends": {
         "relayer_sent": f"""INSERT INTO {{outbox}}
                 ({", ".join(ADDRESSED_COLUMNS)}, created_at, due_at, claim, claimed_until)
-            SELECT {_decoded(ADDRESSED_COLUMNS)}, now,
+            SELECT {decoded(ADDRESSED_COLUMNS)}, now,
                 CASE WHEN NOT parked THEN coalesce(at, now + make_interval(secs => delay)) END,
                 claim, statement_timestamp() + make_interval(secs => lease)
             FROM relayer_given, jsonb_to_recordset(parts -> 'sends') AS (
-                {_ENVELOPE_RECORD}, key text, line text, timeout text, undo text,
+                {declared(_OUTBOX, ADDRESSED_COLUMNS)},
                 at timestamptz, delay float8, parked boolean, claim bigint, lease float8)
             RETURNING seq, claim"""
     },
@@ -90,8 +88,40 @@ _RESULTS = {
 }
 
 
+def parts_of(work: WriteSet) -> Parts:
+    sends = []
+    for row, is_parked in with_parking(work.sends):
+        values = row.values()
+        values.update(at=row.at, delay=row.delay, parked=is_parked)
+        if row.claim is not None:
+            values.update(claim=row.claim, lease=row.lease)
+        sends.append(values)
+    parts: Parts = {
+        "ended": work.ended,
+        "replaced": replaced_timeouts(work),
+        "changed": work.changed,
+        "history": [entry.values() for entry in work.history],
+        "sends": sends,
+    }
+    return {name: part for name, part in parts.items() if part}
+
+
+def pieces(parts: Parts) -> Iterator[Parts]:
+    """Split large writes, since a parameter holds at most 1 GB. New rows come last, after what cancels old ones."""
+    piece = {name: part for name, part in parts.items() if name not in ("history", "sends")}
+    size = 0
+    for name in ("history", "sends"):
+        for values in parts.get(name, ()):
+            if size > _STATEMENT_BYTES:
+                yield piece
+                piece, size = {}, 0
+            piece.setdefault(name, []).append(values)
+            size += len(values["body"]) + 500
+    yield piece
+
+
 @lru_cache(maxsize=1024)
-def merged(tables: Tables, names: tuple[str, ...], shape: Shape | None) -> Executable:
+def merged(tables: Tables, names: tuple[str, ...], state: Insert | Update | None) -> Executable:
     """It returns how many states it updated, the consumers of the rows it woke, and the claimed send's sequence."""
     steps = {"relayer_given": _GIVEN}
     for name in names:
@@ -100,12 +130,8 @@ def merged(tables: Tables, names: tuple[str, ...], shape: Shape | None) -> Execu
         literal_column(sql if name in names else "NULL") for name, sql in _RESULTS.items()
     ]
     saved: ColumnElement[Any] = literal_column("0")
-    if shape is not None:
+    if state is not None:
         # Read first, so the state is locked before any other row is touched, as it is after a flush.
-        saved = (
-            select(func.count())
-            .select_from(update_one(shape).returning(text("1")).cte("relayer_saved"))
-            .scalar_subquery()
-        )
+        saved = select(func.count()).select_from(state.returning(text("1")).cte("relayer_saved")).scalar_subquery()
     labelled = (result.label(f"result_{index}") for index, result in enumerate([saved, *results]))
     return select(*labelled).add_cte(*ctes(tables, steps))

@@ -1,40 +1,32 @@
 """PostgreSQL's LISTEN and NOTIFY, which wake a worker sooner than its next poll."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import Connection, func, select
-
 from relayer_sagas.base.runtime import Runtime
-from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.engines import is_behind_pooler
-from relayer_sagas.storage.slot import Link
+from relayer_sagas.storage.connection import Transactions
+from relayer_sagas.storage.postgres.engines import is_behind_pooler
+
+_LISTEN_SECONDS = 5.0
 
 
-def notify(database: Database, connection: Connection, consumers: Iterable[str]) -> None:
-    """When this transaction commits, tell listening workers that these consumers have work."""
-    if database.is_postgres:
-        connection.execute(select(*(func.pg_notify(database.channel, consumer) for consumer in consumers)))
-
-
-def can_listen(link: Link) -> bool:
+def can_listen(slot: Transactions) -> bool:
     """Behind a pooler, notifications would go to whichever client has the server connection next."""
-    if link.database.url.get_driver_name() not in ("psycopg", "psycopg_async", "asyncpg"):
-        return False
-    with link.transaction() as connection:
-        return not is_behind_pooler(connection.connection.dbapi_connection)
+    with slot.transaction() as connection:
+        is_able = connection.dialect.driver in ("psycopg", "asyncpg")
+        return is_able and not is_behind_pooler(connection.connection.dbapi_connection)
 
 
-def listen(link: Link, runtime: Runtime, heard: Callable[[str | None], object], seconds: float) -> None:
-    """Pass on the consumers named for this long, after None for whatever was missed. A call tests the connection."""
-    with link.transaction() as connection:
-        connection.exec_driver_sql(f"LISTEN {link.database.channel}")
+def listen(slot: Transactions, channel: str, runtime: Runtime, heard: Callable[[str | None], object]) -> None:
+    """Pass on the consumers named for a while, after None for whatever was missed. A call tests the connection."""
+    with slot.transaction() as connection:
+        connection.exec_driver_sql(f"LISTEN {channel}")
     heard(None)
     driver: Any = connection.connection.driver_connection
-    if link.database.is_async:
-        runtime.call(_listen_async, driver, link.database.channel, heard, seconds)
+    if runtime.is_async:
+        runtime.call(_listen_async, driver, channel, heard, _LISTEN_SECONDS)
     else:
-        for notification in driver.notifies(timeout=seconds):
+        for notification in driver.notifies(timeout=_LISTEN_SECONDS):
             heard(notification.payload)
 
 

@@ -1,48 +1,62 @@
-"""Moving messages between the outbox and the dead letters. A message keeps its number, and so its place in line."""
+"""Moving messages between the outbox and the dead letters. A message keeps its number, and so its order."""
 
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, delete, insert, select
+from sqlalchemy import ColumnElement, Connection, delete, insert, literal, select
 from sqlalchemy import Row as Record
 
-from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.records import ADDRESSED_COLUMNS, Row
+from relayer_sagas.storage.records import QueuedMessage
 from relayer_sagas.storage.sql import columns
+from relayer_sagas.storage.tables import ADDRESSED_COLUMNS, Tables
+from relayer_sagas.storage.types import UtcDateTime
 
-_COLUMNS = (*ADDRESSED_COLUMNS, "seq", "attempts", "created_at", "failed_at", "error_type", "error")
+Conditions = Sequence[ColumnElement[bool]]
 
 
-def bury(
-    database: Database, connection: Connection, row: Row, now: datetime, attempts: int, error_type: str, error: str
+def add(
+    tables: Tables,
+    connection: Connection,
+    row: QueuedMessage,
+    created_at: datetime,
+    now: datetime,
+    error_type: str,
+    error: str,
 ) -> None:
-    """Move a row that the caller has locked."""
-    outbox = database.tables.outbox
-    removal = delete(outbox).where(outbox.c.seq == row.seq).returning(outbox.c.created_at)
-    values = row.values() | {"seq": row.seq, "created_at": connection.execute(removal).scalar_one()}
-    values |= {"failed_at": now, "attempts": attempts, "error_type": error_type, "error": error}
-    connection.execute(insert(database.tables.dead_letters), values)
-
-
-def take(database: Database, connection: Connection, seq: int) -> Record[Any] | None:
-    """Delete a dead letter and return it."""
-    table = database.tables.dead_letters
-    return connection.execute(delete(table).where(table.c.seq == seq).returning(*columns(table, _COLUMNS))).first()
-
-
-def revive(database: Database, connection: Connection, record: Record[Any], now: datetime) -> None:
-    """Put a taken dead letter back in the outbox, with all its attempts before it."""
-    values = Row.read(record[: len(ADDRESSED_COLUMNS)]).values()
-    values |= {"seq": record.seq, "created_at": record.created_at, "due_at": now}
-    connection.execute(insert(database.tables.outbox), values)
+    """For a row that the caller has taken from the outbox after its last attempt."""
+    values = row.values() | {"seq": row.seq, "created_at": created_at, "failed_at": now, "attempts": row.attempts + 1}
+    connection.execute(insert(tables.dead_letters), values | {"error_type": error_type, "error": error})
 
 
 def find(
-    database: Database, connection: Connection, *, after: int | None, limit: int | None, **equal: object
+    tables: Tables, connection: Connection, *, after: int | None, limit: int | None, **equal: object
 ) -> list[Record[Any]]:
     """Dead letters, oldest first, whose columns have the given values; None matches any."""
-    table = database.tables.dead_letters
+    table = tables.dead_letters
     where: list[ColumnElement[bool]] = [table.c[name] == value for name, value in equal.items() if value is not None]
     if after is not None:
         where.append(table.c.seq > after)
-    return list(connection.execute(select(*columns(table, _COLUMNS)).where(*where).order_by(table.c.seq).limit(limit)))
+    return list(connection.execute(select(table).where(*where).order_by(table.c.seq).limit(limit)))
+
+
+def lock(tables: Tables, connection: Connection, where: Conditions, limit: int | None) -> list[Record[Any]]:
+    """The first that match, locked in the order of their ids, so that two bulk operations cannot deadlock."""
+    table = tables.dead_letters
+    query = select(*columns(table, ("seq", "consumer", "type", "message_id", "line", "undo"))).where(*where)
+    return list(connection.execute(query.order_by(table.c.seq).limit(limit).with_for_update()))
+
+
+def replay(tables: Tables, connection: Connection, seqs: Collection[int], now: datetime) -> None:
+    """Move locked dead letters back to the outbox, with all their attempts before them. Bodies stay in the server."""
+    table, names = tables.dead_letters, (*ADDRESSED_COLUMNS, "seq", "created_at")
+    chosen = select(*columns(table, names), literal(now, UtcDateTime)).where(table.c.seq.in_(seqs))
+    connection.execute(insert(tables.outbox).from_select([*names, "due_at"], chosen))
+    connection.execute(delete(table).where(table.c.seq.in_(seqs)))
+
+
+def addressed_columns(tables: Tables, *, with_body: bool) -> list[ColumnElement[Any]]:
+    """What `read_addressed` needs."""
+    table = tables.dead_letters
+    body = table.c.body if with_body else literal(b"").label("body")
+    return [body if name == "body" else table.c[name] for name in (*ADDRESSED_COLUMNS, "seq")]

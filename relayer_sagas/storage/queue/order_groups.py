@@ -1,8 +1,8 @@
 """Order for each key.
 
-The rows of a line run in the order of their sequence. A row with an earlier one before it, in the outbox or among the
-dead letters, is parked: it has no due time, so claims never look at it, however long the line. Whatever leaves a line
-wakes the next row.
+The rows of an order group run in the order of their sequence. A row with an earlier one before it, in the outbox or
+among the dead letters, is parked: it has no due time, so claims never look at it, however long the group. Whatever
+leaves a group wakes the next row.
 
 No wake-up is lost, because rows are parked only behind a row that the parker holds a lock on. That row cannot leave
 until the parking has committed, and so it sees it.
@@ -16,42 +16,42 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Executable, FromClause, Select, Table, bindparam, or_, select, update
 from sqlalchemy.sql.expression import ScalarSelect
 
-from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.records import Row
+from relayer_sagas.storage.records import QueuedMessage
 from relayer_sagas.storage.tables import Tables
 
 # A row whose only predecessor is running cannot be parked. It steps back this far, and the predecessor's end wakes it.
 _STEP_BACK = timedelta(milliseconds=200)
 
 
-def keep_heads(database: Database, connection: Connection, rows: list[Row], now: datetime) -> list[Row]:
+def keep_heads(tables: Tables, connection: Connection, rows: list[QueuedMessage], now: datetime) -> list[QueuedMessage]:
     """Of these claimed rows, return those that may run; give the others back, parked with all that follows them."""
-    in_line = [row.seq for row in rows if row.line]
-    if not in_line:
+    in_group = [row.seq for row in rows if row.order_group]
+    if not in_group:
         return rows
-    tables = database.tables
-    behind = set(connection.scalars(_find_behind(tables), {"seqs": in_line}))
+    behind = set(connection.scalars(_find_behind(tables), {"seqs": in_group}))
     if not behind:
         return rows
     connection.execute(_step_back(tables), {"seqs": list(behind), "then": now + _STEP_BACK})
     firsts: dict[str | None, int] = {}
     for row in rows:
         if row.seq is not None and row.seq in behind:
-            firsts[row.line] = min(row.seq, firsts.get(row.line, row.seq))
-    connection.execute(_park(tables), [{"of_line": line, "first": first} for line, first in firsts.items()])
+            firsts[row.order_group] = min(row.seq, firsts.get(row.order_group, row.seq))
+    connection.execute(
+        _park(tables), [{"of_group": order_group, "first": first} for order_group, first in firsts.items()]
+    )
     return [row for row in rows if row.seq not in behind]
 
 
-def advance(database: Database, connection: Connection, lines: Collection[str], now: datetime) -> None:
-    """Wake the next row of each line. Call it after deleting a row of the line, in a later statement."""
-    if lines:
-        connection.execute(_advance(database.tables), [{"of_line": line, "now": now} for line in lines])
+def advance(tables: Tables, connection: Connection, order_groups: Collection[str], now: datetime) -> None:
+    """Wake the next row of each group. Call it after deleting a row of the group, in a later statement."""
+    if order_groups:
+        connection.execute(_advance(tables), [{"of_group": order_group, "now": now} for order_group in order_groups])
 
 
-def _first_of(table: FromClause, line: ColumnElement[str]) -> Select[Any]:
-    """With `=`, statistics taken while one line filled the table would send the planner through all of it."""
-    in_line = select(table.c.seq).where(table.c.line >= line, table.c.line <= line)
-    return in_line.order_by(table.c.line, table.c.seq).limit(1)
+def _first_of(table: FromClause, order_group: ColumnElement[str]) -> Select[Any]:
+    """With `=`, statistics taken while one group filled the table would send the planner through all of it."""
+    in_group = select(table.c.seq).where(table.c.line >= order_group, table.c.line <= order_group)
+    return in_group.order_by(table.c.line, table.c.seq).limit(1)
 
 
 @cache
@@ -71,12 +71,12 @@ def _step_back(tables: Tables) -> Executable:
 @cache
 def _park(tables: Tables) -> Executable:
     def first_lockable(table: Table) -> ScalarSelect[int]:
-        first = _first_of(table.alias(), bindparam("of_line"))
+        first = _first_of(table.alias(), bindparam("of_group"))
         return first.with_for_update(read=True, key_share=True, skip_locked=True).scalar_subquery()
 
     row = tables.outbox.alias("follower")
     followers = select(row.c.seq).where(
-        row.c.line == bindparam("of_line"),
+        row.c.line == bindparam("of_group"),
         row.c.seq >= bindparam("first"),
         row.c.due_at.is_not(None),
         row.c.claim.is_(None),
@@ -90,7 +90,7 @@ def _park(tables: Tables) -> Executable:
 def _advance(tables: Tables) -> Executable:
     outbox, row = tables.outbox, tables.outbox.alias("waiting")
     # Claimed rows are passed over: one may be leaving at this moment, and each would leave the waking to the other.
-    first = _first_of(row, bindparam("of_line")).where(row.c.claim.is_(None))
+    first = _first_of(row, bindparam("of_group")).where(row.c.claim.is_(None))
     # This waits for its lock, or the wake-up could be lost. Only a claim can hold an unclaimed row, and it never waits.
     is_waiting = or_(outbox.c.due_at.is_(None), outbox.c.attempts == 0)
     chosen = (outbox.c.seq == first.scalar_subquery(), outbox.c.claim.is_(None), is_waiting)

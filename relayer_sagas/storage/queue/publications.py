@@ -1,46 +1,30 @@
 """Keeping a route's rows from other workers while a broker is asked to take them."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from datetime import timedelta
+from collections.abc import Collection, Sequence
+from datetime import datetime
 from functools import cache
 
 from sqlalchemy import Connection, Executable, bindparam, delete, select, update
 
-from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.queue import inbox
-from relayer_sagas.storage.records import Row
-from relayer_sagas.storage.slot import Link
+from relayer_sagas.storage.records import QueuedMessage
 from relayer_sagas.storage.tables import Tables
 
-Finish = Callable[[], AbstractContextManager[Connection]]
+
+def lock(tables: Tables, connection: Connection, rows: Sequence[QueuedMessage]) -> list[QueuedMessage]:
+    """Returns the rows whose claims still stand."""
+    values = {"seqs": [row.seq for row in rows], "claims": list({row.claim for row in rows})}
+    standing = {(record.seq, record.claim) for record in connection.execute(_lock(tables), values)}
+    return [row for row in rows if (row.seq, row.claim) in standing]
 
 
-@contextmanager
-def holding(link: Link, rows: Sequence[Row], lease: float, time_limit: float) -> Iterator[tuple[list[Row], Finish]]:
-    """Yield the rows whose claims still stand, and a way into the transaction that records what became of them.
-
-    PostgreSQL holds them by their locks. SQLite has only the one lock, which the application needs too, so there
-    their claims are renewed instead.
-    """
-    database = link.database
-    with link.transaction() as connection:
-        now = inbox.limit_time(database, connection, time_limit)
-        values = {"seqs": [row.seq for row in rows], "claims": list({row.claim for row in rows})}
-        standing = {tuple(record) for record in connection.execute(_lock(database.tables), values)}
-        mine = [row for row in rows if (row.seq, row.claim) in standing]
-        if database.is_postgres:
-            yield mine, lambda: nullcontext(connection)
-            return
-        until = now + timedelta(seconds=lease)
-        connection.execute(_renew(database.tables), {"seqs": [row.seq for row in mine], "until": until})
-    yield mine, link.transaction
+def renew(tables: Tables, connection: Connection, rows: Collection[QueuedMessage], until: datetime) -> None:
+    connection.execute(_renew(tables), {"seqs": [row.seq for row in rows], "until": until})
 
 
-def remove(database: Database, connection: Connection, rows: Collection[Row]) -> None:
+def remove(tables: Tables, connection: Connection, rows: Collection[QueuedMessage]) -> None:
     """Delete published rows. No claim fences this: whoever holds one now has nothing left to do."""
     if rows:
-        connection.execute(_remove(database.tables), {"seqs": [row.seq for row in rows]})
+        connection.execute(_remove(tables), {"seqs": [row.seq for row in rows]})
 
 
 @cache

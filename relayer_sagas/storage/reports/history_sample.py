@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select
 
-from relayer_sagas.storage.database import Database
+from relayer_sagas.storage.tables import Tables
 
 ENTRIES_A_SAGA = 20  # with the number of sagas asked for, this bounds the rows read
 _SENT_CHARACTERS_AN_ENTRY = 400  # on average; one entry of a fan-out may list thousands of sends
@@ -28,37 +28,37 @@ class Sample:
     is_whole: bool
 
 
-def of_kind(database: Database, connection: Connection, name: str, sagas: int) -> Sample:
+def of_kind(tables: Tables, connection: Connection, name: str, sagas: int) -> Sample:
     """At most that many sagas: all if there are no more, else the most recently active first."""
-    history, rows = database.tables.history, sagas * ENTRIES_A_SAGA
+    history, rows = tables.history, sagas * ENTRIES_A_SAGA
     first, beyond = f"{name}\t", f"{name}\n"
     # Both scans stop after `rows` index entries, however rare this kind of saga is among the rest.
     by_key = select(history.c.subject).where(history.c.subject >= first, history.c.subject < beyond)
     head = by_key.order_by(history.c.subject).limit(rows + 1).subquery()
     distinct = select(head.c.subject).group_by(head.c.subject).order_by(head.c.subject).limit(sagas + 1)
-    subjects = list(connection.scalars(distinct))
-    if len(subjects) <= sagas and (sample := of_subjects(database, connection, subjects, rows)).is_whole:
+    saga_ids = list(connection.scalars(distinct))
+    if len(saga_ids) <= sagas and (sample := of_sagas(tables, connection, saga_ids, rows)).is_whole:
         return sample
     tail = select(history.c.subject, history.c.seq).order_by(history.c.seq.desc()).limit(rows).subquery()
     recent = select(tail.c.subject).where(tail.c.subject >= first, tail.c.subject < beyond).group_by(tail.c.subject)
     newest = connection.scalars(recent.order_by(func.max(tail.c.seq).desc()).limit(sagas))
-    chosen = list(dict.fromkeys([*newest, *subjects]))[:sagas]
-    return Sample(of_subjects(database, connection, chosen, rows).trails, is_whole=False)
+    chosen = list(dict.fromkeys([*newest, *saga_ids]))[:sagas]
+    return Sample(of_sagas(tables, connection, chosen, rows).trails, is_whole=False)
 
 
-def of_subjects(database: Database, connection: Connection, subjects: list[str], rows: int) -> Sample:
+def of_sagas(tables: Tables, connection: Connection, saga_ids: list[str], rows: int) -> Sample:
     """Those sagas' entries, up to `rows` in all. The reads grow, so that very long histories end it early."""
-    history = database.tables.history
+    history = tables.history
     described = select(*history.c["subject", "type", "role", "outcome", "status", "sent"])
     trails: dict[str, list[Mark]] = {}
     start, size, characters = 0, 4, rows * _SENT_CHARACTERS_AN_ENTRY
-    while start < len(subjects) and rows >= 0 and characters > 0:
-        query = described.where(history.c.subject.in_(subjects[start : start + size]))
+    while start < len(saga_ids) and rows >= 0 and characters > 0:
+        query = described.where(history.c.subject.in_(saga_ids[start : start + size]))
         records = connection.execute(query.order_by(history.c.subject, history.c.seq).limit(rows + 1)).all()
-        for subject, type_, role, outcome, status, sent in records[:rows]:
+        for saga_id, type_, role, outcome, status, sent in records[:rows]:
             types = tuple({pair[1]: None for pair in json.loads(sent)})
-            trails.setdefault(subject, []).append(Mark(type_, role, outcome, status, types))
+            trails.setdefault(saga_id, []).append(Mark(type_, role, outcome, status, types))
             characters -= len(sent)
         rows -= len(records)
         start, size = start + size, min(size * 4, 256)
-    return Sample([tuple(trail) for trail in trails.values()], is_whole=start >= len(subjects) and rows >= 0)
+    return Sample([tuple(trail) for trail in trails.values()], is_whole=start >= len(saga_ids) and rows >= 0)

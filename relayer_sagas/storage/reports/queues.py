@@ -8,9 +8,9 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Table, and_, case, func, or_, select, union_all
 from sqlalchemy import Row as Record
 
-from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.records import ADDRESSED_COLUMNS, Row
+from relayer_sagas.storage.records import QueuedMessage, read_addressed
 from relayer_sagas.storage.sql import columns
+from relayer_sagas.storage.tables import ADDRESSED_COLUMNS, Tables
 
 ERROR_CHARACTERS = 2100  # enough for the summary with which a stored error begins
 STREAMED = {"yield_per": 64}  # few, since each body may be megabytes
@@ -19,9 +19,9 @@ _DESCRIBED = ("seq", "consumer", "type", "message_id", "subject", "timeout", "un
 _TRACED = (*_DESCRIBED, "correlation_id", "causation_id", "tenant")
 
 
-def count_by_consumer(database: Database, connection: Connection, now: datetime) -> list[Record[Any]]:
+def count_by_consumer(tables: Tables, connection: Connection, now: datetime) -> list[Record[Any]]:
     """Each consumer's rows, all of them: due, scheduled, retrying, held, behind, and when the oldest fell due."""
-    outbox = database.tables.outbox
+    outbox = tables.outbox
     is_free = outbox.c.held_since.is_(None)
     is_due, is_later = and_(is_free, outbox.c.due_at <= now), and_(is_free, outbox.c.due_at > now)
     kinds = {
@@ -36,62 +36,62 @@ def count_by_consumer(database: Database, connection: Connection, now: datetime)
     return list(connection.execute(select(outbox.c.consumer, *counts, oldest).group_by(outbox.c.consumer)))
 
 
-def count_dead(database: Database, connection: Connection) -> dict[str, int]:
-    consumer = database.tables.dead_letters.c.consumer
+def count_dead(tables: Tables, connection: Connection) -> dict[str, int]:
+    consumer = tables.dead_letters.c.consumer
     return {record[0]: record[1] for record in connection.execute(select(consumer, func.count()).group_by(consumer))}
 
 
-def count_due(database: Database, connection: Connection, consumer: str, now: datetime) -> int:
+def count_due(tables: Tables, connection: Connection, consumer: str, now: datetime) -> int:
     """It goes by the index, so timers cost nothing however many there are."""
-    return connection.execute(select(func.count()).where(*_is_due(database, consumer, now))).scalar_one()
+    return connection.execute(select(func.count()).where(*_is_due(tables, consumer, now))).scalar_one()
 
 
-def oldest_due(database: Database, connection: Connection, consumer: str, now: datetime) -> datetime | None:
-    due_at = database.tables.outbox.c.due_at
+def oldest_due(tables: Tables, connection: Connection, consumer: str, now: datetime) -> datetime | None:
+    due_at = tables.outbox.c.due_at
     oldest: datetime | None = connection.scalar(
-        select(due_at).where(*_is_due(database, consumer, now)).order_by(due_at).limit(1)
+        select(due_at).where(*_is_due(tables, consumer, now)).order_by(due_at).limit(1)
     )
     return oldest
 
 
-def timers_of(database: Database, connection: Connection, subject: str, limit: int) -> list[Record[Any]]:
+def timers_of(tables: Tables, connection: Connection, saga_id: str, limit: int) -> list[Record[Any]]:
     """Only the current ones: a timer that was claimed as it was cancelled stays in the outbox a little longer."""
-    outbox, timeouts = database.tables.outbox, database.tables.timeouts
-    current = select(timeouts.c.message_id).where(timeouts.c.subject == subject)
-    where = (outbox.c.subject == subject, outbox.c.timeout.is_not(None), outbox.c.message_id.in_(current))
+    outbox, timeouts = tables.outbox, tables.timeouts
+    current = select(timeouts.c.message_id).where(timeouts.c.subject == saga_id)
+    where = (outbox.c.subject == saga_id, outbox.c.timeout.is_not(None), outbox.c.message_id.in_(current))
     return list(connection.execute(select(*_queued(outbox)).where(*where).order_by(outbox.c.due_at).limit(limit)))
 
 
-def queued_about(database: Database, connection: Connection, subject: str, key: str, limit: int) -> list[Record[Any]]:
+def queued_about(tables: Tables, connection: Connection, saga_id: str, key: str, limit: int) -> list[Record[Any]]:
     """Rows, other than timers, that are for the saga, carry its key, or were caused by a message that it saw."""
-    outbox = database.tables.outbox
-    query = select(*_queued(outbox)).where(outbox.c.timeout.is_(None), _about(database, outbox, subject, key))
+    outbox = tables.outbox
+    query = select(*_queued(outbox)).where(outbox.c.timeout.is_(None), _about(tables, outbox, saga_id, key))
     return list(connection.execute(query.order_by(_unindexed(outbox.c.seq)).limit(limit)))
 
 
-def dead_about(database: Database, connection: Connection, subject: str, key: str, limit: int) -> list[Record[Any]]:
-    dead = database.tables.dead_letters
+def dead_about(tables: Tables, connection: Connection, saga_id: str, key: str, limit: int) -> list[Record[Any]]:
+    dead = tables.dead_letters
     query = select(*columns(dead, _TRACED), func.substr(dead.c.error, 1, ERROR_CHARACTERS).label("error"))
-    query = query.where(_about(database, dead, subject, key))
+    query = query.where(_about(tables, dead, saga_id, key))
     return list(connection.execute(query.order_by(_unindexed(dead.c.seq)).limit(limit)))
 
 
-def sent_by(database: Database, connection: Connection, subject: str, causes: Collection[str]) -> set[str]:
+def sent_by(tables: Tables, connection: Connection, saga_id: str, causes: Collection[str]) -> set[str]:
     """The ids of what the saga sent as it handled these messages."""
-    history = database.tables.history
-    query = select(history.c.sent).where(history.c.subject == subject, history.c.message_id.in_(causes))
+    history = tables.history
+    query = select(history.c.sent).where(history.c.subject == saga_id, history.c.message_id.in_(causes))
     return {id for sent in connection.scalars(query) for id, _ in json.loads(sent)}
 
 
-def still_needed(database: Database, connection: Connection, subjects: Collection[str], keys: Collection[str]) -> Any:
-    """The subject, tenant and correlation id of each queued or dead row that is for one of these sagas or has its key.
+def still_needed(tables: Tables, connection: Connection, saga_ids: Collection[str], keys: Collection[str]) -> Any:
+    """The saga, tenant and correlation id of each queued or dead row that is for one of these sagas or has its key.
 
     It is one statement, so that a row on its way between the two tables is seen.
     """
-    outbox, dead = database.tables.outbox, database.tables.dead_letters
+    outbox, dead = tables.outbox, tables.dead_letters
 
     def among(table: Table) -> Any:
-        chosen = or_(table.c.subject.in_(subjects), table.c.correlation_id.in_(keys))
+        chosen = or_(table.c.subject.in_(saga_ids), table.c.correlation_id.in_(keys))
         return select(table.c.subject, table.c.tenant, table.c.correlation_id).where(chosen).distinct()
 
     return connection.execute(union_all(among(outbox).where(outbox.c.timeout.is_(None)), among(dead))).all()
@@ -99,16 +99,16 @@ def still_needed(database: Database, connection: Connection, subjects: Collectio
 
 def read_rows(
     connection: Connection, table: Table, after: int, limit: int, *more: str
-) -> Iterator[tuple[Row, Record[Any]]]:
+) -> Iterator[tuple[QueuedMessage, Record[Any]]]:
     """A page of the outbox or of the dead letters, streamed. `more` names further columns for the record."""
     query = select(*columns(table, (*ADDRESSED_COLUMNS, "seq", *more))).where(table.c.seq > after)
     with connection.execute(query.order_by(table.c.seq).limit(limit), execution_options=STREAMED) as records:
         for record in records:
-            yield Row.read(record[: len(ADDRESSED_COLUMNS) + 1]), record
+            yield read_addressed(record), record
 
 
-def _is_due(database: Database, consumer: str, now: datetime) -> tuple[ColumnElement[bool], ...]:
-    outbox = database.tables.outbox
+def _is_due(tables: Tables, consumer: str, now: datetime) -> tuple[ColumnElement[bool], ...]:
+    outbox = tables.outbox
     return outbox.c.consumer == consumer, outbox.c.due_at <= now, outbox.c.held_since.is_(None)
 
 
@@ -116,11 +116,11 @@ def _queued(outbox: Table) -> list[ColumnElement[Any]]:
     return [*columns(outbox, (*_TRACED, "due_at", "held_since", "claimed_until")), outbox.c.last_error.label("error")]
 
 
-def _about(database: Database, table: Table, subject: str, key: str) -> ColumnElement[bool]:
-    history = database.tables.history
-    seen = select(history.c.message_id).where(history.c.subject == subject)
+def _about(tables: Tables, table: Table, saga_id: str, key: str) -> ColumnElement[bool]:
+    history = tables.history
+    seen = select(history.c.message_id).where(history.c.subject == saga_id)
     is_traced = or_(table.c.correlation_id == key, table.c.causation_id.in_(seen))
-    return or_(table.c.subject == subject, and_(table.c.timeout.is_(None), table.c.undo.is_(None), is_traced))
+    return or_(table.c.subject == saga_id, and_(table.c.timeout.is_(None), table.c.undo.is_(None), is_traced))
 
 
 def _unindexed(column: ColumnElement[int]) -> ColumnElement[int]:

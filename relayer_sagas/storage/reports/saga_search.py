@@ -9,12 +9,10 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Select, delete, func, inspect, literal, select, tuple_
 from sqlalchemy.orm import Mapper, Session, lazyload
 
-from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.records import Entry
+from relayer_sagas.storage.records import Entry, Identity, read_entry
 from relayer_sagas.storage.reports.queues import STREAMED
-from relayer_sagas.storage.sql import columns
-from relayer_sagas.storage.state import history
-from relayer_sagas.storage.state.states import Identity
+from relayer_sagas.storage.state.states import among
+from relayer_sagas.storage.tables import Tables
 
 
 @dataclass(frozen=True)
@@ -31,10 +29,7 @@ class Selection:
         return self._where(self.mapper.columns["saga_updated_at"] <= moment)
 
     def among(self, identities: Sequence[Identity]) -> "Selection":
-        key = self.mapper.primary_key
-        if len(key) == 1:
-            return self._where(key[0].in_([identity[0] for identity in identities]))
-        return self._where(tuple_(*key).in_(identities))
+        return self._where(among(self.mapper, identities))
 
     def after(self, identity: Identity | None) -> "Selection":
         if identity is None:
@@ -94,55 +89,44 @@ def missing_columns(connection: Connection, table: Any) -> list[str] | None:
 
 
 def count_other_documents(
-    database: Database, connection: Connection, names: Collection[str], statuses: Collection[str]
+    tables: Tables, connection: Connection, names: Collection[str], statuses: Collection[str]
 ) -> list[tuple[str, int, str]]:
     """For each name but these: the name, how many documents, and one's key."""
-    table = database.tables.documents
+    table = tables.documents
     query = select(table.c.name, func.count(), func.min(table.c.key)).group_by(table.c.name)
     query = query.where(table.c.name.not_in(names), table.c.saga_status.in_(statuses))
     return [(name, count, key) for name, count, key in connection.execute(query)]
 
 
-def newest_entries(
-    database: Database, connection: Connection, subject: str, before: int | None, limit: int
-) -> list[Entry]:
-    table = database.tables.history
-    query = select(*columns(table, history.COLUMNS)).where(table.c.subject == subject)
+def newest_entries(tables: Tables, connection: Connection, saga_id: str, before: int | None, limit: int) -> list[Entry]:
+    table = tables.history
+    query = select(table).where(table.c.subject == saga_id)
     if before is not None:
         query = query.where(table.c.seq < before)
-    return [
-        history.read_entry(record) for record in connection.execute(query.order_by(table.c.seq.desc()).limit(limit))
-    ]
+    return [read_entry(record) for record in connection.execute(query.order_by(table.c.seq.desc()).limit(limit))]
 
 
 def read_entries(
-    database: Database, connection: Connection, subjects: Collection[str], role: str, outcomes: Collection[str]
+    tables: Tables, connection: Connection, saga_ids: Collection[str], role: str, outcomes: Collection[str]
 ) -> Iterator[Entry]:
     """These sagas' entries, streamed, without those whose undoing is already recorded."""
-    table = database.tables.history
+    table = tables.history
     step = table.alias("step")
     undone = select(step.c.subject, step.c.causation_id).where(
-        step.c.subject.in_(subjects), step.c.role == "compensation"
+        step.c.subject.in_(saga_ids), step.c.role == "compensation"
     )
     is_needed = tuple_(table.c.subject, table.c.message_id).not_in(undone.where(step.c.causation_id.is_not(None)))
-    query = select(*columns(table, history.COLUMNS)).where(table.c.subject.in_(subjects), table.c.role == role)
+    query = select(table).where(table.c.subject.in_(saga_ids), table.c.role == role)
     query = query.where(table.c.outcome.in_(outcomes), is_needed)
     with connection.execute(query, execution_options=STREAMED) as records:
-        yield from map(history.read_entry, records)
+        yield from map(read_entry, records)
 
 
-def count_entries(database: Database, connection: Connection, subjects: Collection[str]) -> int:
-    table = database.tables.history
-    return connection.execute(select(func.count()).where(table.c.subject.in_(subjects))).scalar_one()
+def count_entries(tables: Tables, connection: Connection, saga_ids: Collection[str]) -> int:
+    table = tables.history
+    return connection.execute(select(func.count()).where(table.c.subject.in_(saga_ids))).scalar_one()
 
 
-def delete_entries(database: Database, connection: Connection, subjects: Collection[str]) -> int:
-    table = database.tables.history
-    return connection.execute(delete(table).where(table.c.subject.in_(subjects))).rowcount
-
-
-def read_one_snapshot(database: Database, connection: Connection) -> None:
-    """As a transaction's first statement: let all its reads see one moment."""
-    connection.exec_driver_sql(
-        "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ" if database.is_postgres else "SAVEPOINT s"
-    )
+def delete_entries(tables: Tables, connection: Connection, saga_ids: Collection[str]) -> int:
+    table = tables.history
+    return connection.execute(delete(table).where(table.c.subject.in_(saga_ids))).rowcount

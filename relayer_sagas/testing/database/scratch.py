@@ -32,15 +32,16 @@ from sqlalchemy.orm import Mapper, Session
 from sqlalchemy.schema import CreateSchema
 
 from relayer_sagas.base.errors import ConfigurationError
-from relayer_sagas.storage import engines
+from relayer_sagas.storage import compat, urls
 from relayer_sagas.storage.connection import sqlstate
-from relayer_sagas.storage.database import Database, label_of
+from relayer_sagas.storage.database import Database
+from relayer_sagas.storage.open import dialect_for
 from relayer_sagas.storage.queue import order_groups
 from relayer_sagas.storage.queue.outbox import new_claim
-from relayer_sagas.storage.records import ROW_COLUMNS, Row
-from relayer_sagas.storage.slot import Link
+from relayer_sagas.storage.records import QueuedMessage, read_queued
+from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.storage.sql import columns
-from relayer_sagas.storage.tables import SCHEMA_VERSION, Tables
+from relayer_sagas.storage.tables import QUEUED_COLUMNS, SCHEMA_VERSION, Tables
 
 _LEASE = timedelta(seconds=10)
 _NOT_ALLOWED = "42501"
@@ -49,7 +50,7 @@ _SPARE_DIALECTS: dict[bool, list[tuple[Any, Any]]] = {False: [], True: []}
 
 @dataclass(frozen=True, slots=True)
 class Waiting:
-    row: Row
+    row: QueuedMessage
     created_at: datetime
     due_at: datetime | None
 
@@ -59,7 +60,7 @@ def throwaway(url: URL | None, *, is_async: bool) -> Iterator[Engine]:
     """An engine on a new, empty database, which is gone afterwards: SQLite, or one on the server of `url`."""
     with ExitStack() as stack:
         if url is None:
-            engine = engines.make_engine(engines.parse_url("sqlite://", is_async=is_async), is_async=is_async)
+            engine = _engine(urls.parse_url("sqlite://", is_async=is_async), is_async)
             stack.callback(shutil.rmtree, Path(engine.url.database or "").parent, ignore_errors=True)
             stack.enter_context(_with_compiled_statements(engine))
         else:
@@ -79,26 +80,29 @@ def _with_compiled_statements(engine: Engine) -> Iterator[None]:
     """Compiling is most of a short test's time, and what is compiled belongs to a dialect, so those are handed on."""
     spares = _SPARE_DIALECTS[engine.dialect.is_async]
     with suppress(IndexError):
-        engine.dialect, engine._compiled_cache = spares.pop()
+        compat.give_compiled(engine, spares.pop())
     yield
     if engine.dialect.server_version_info:  # else it never connected, and is not ready for use
-        engine.dialect.dispatch._clear()
-        spares.append((engine.dialect, engine._compiled_cache))
+        spares.append(compat.take_compiled(engine))
 
 
 def sync_twin(engine: Engine) -> Engine:
     """A blocking engine on the database of an async one."""
-    url = engines.parse_url(engine.url.set(drivername=engine.dialect.name), is_async=False)
-    twin = engines.make_engine(url, is_async=False)
+    url = urls.parse_url(engine.url.set(drivername=engine.dialect.name), is_async=False)
+    twin = _engine(url, False)
     twin.update_execution_options(**engine.get_execution_options())
     if twin.dialect.name == "sqlite":
         event.listen(twin, "connect", lambda connection, record: connection.execute("PRAGMA synchronous = OFF"))
     return twin
 
 
+def _engine(url: URL, is_async: bool) -> Engine:
+    return dialect_for(url)(None).make_engine(url, is_async=is_async)
+
+
 def _postgres_engine(url: URL, is_async: bool) -> Engine:
     if not is_async:
-        return engines.make_engine(url, is_async=False)
+        return _engine(url, False)
     from sqlalchemy.ext.asyncio import create_async_engine
 
     # Unpooled: a connection belongs to one event loop, and the test's is not the harness's.
@@ -107,14 +111,14 @@ def _postgres_engine(url: URL, is_async: bool) -> Engine:
 
 def _administer(url: URL, sql: str, is_async: bool) -> None:
     engine = _postgres_engine(url, True) if is_async else create_engine(url, poolclass=NullPool)
-    with Link(Database(engine, is_async=is_async)) as link:
+    with ConnectionSlot(Database(engine, is_async=is_async)) as slot:
         try:
-            link.connect().execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql(sql)
+            slot.connect().execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql(sql)
         except Exception as error:
             if sqlstate(getattr(error, "orig", None)) != _NOT_ALLOWED:
                 raise
             raise ConfigurationError(
-                f"The test kit works in a database of its own, which the role of {label_of(url)} may not create. "
+                f"The test kit works in a database of its own, which the role of {urls.label_of(url)} may not create. "
                 "Allow it with ALTER ROLE ... CREATEDB."
             ) from None
 
@@ -134,7 +138,8 @@ def flatten_schemas(engine: Engine, metadatas: Iterable[MetaData]) -> None:
 def create_tables(database: Database, connection: Connection, metadatas: Iterable[MetaData]) -> None:
     """Fill an empty database."""
     tables, metadatas = database.tables, list(metadatas)
-    if database.is_postgres:
+    is_sqlite = connection.dialect.name == "sqlite"
+    if not is_sqlite:
         schemas = {table.schema for metadata in (tables.metadata, *metadatas) for table in metadata.tables.values()}
         for schema in filter(None, schemas):
             connection.execute(CreateSchema(schema, if_not_exists=True))
@@ -145,9 +150,9 @@ def create_tables(database: Database, connection: Connection, metadatas: Iterabl
     connection.execute(insert(tables.version), {"version": SCHEMA_VERSION, "compatible_from": SCHEMA_VERSION})
     for index, metadata in enumerate(metadatas):
         try:
-            metadata.create_all(connection, checkfirst=index > 0 or database.is_postgres)
+            metadata.create_all(connection, checkfirst=index > 0 or not is_sqlite)
         except (CompileError, OperationalError) as error:
-            if database.is_postgres:
+            if not is_sqlite:
                 raise
             raise _needs_postgres(str(error)) from error
 
@@ -171,7 +176,7 @@ def _needs_postgres(why: str) -> ConfigurationError:
 def waiting(database: Database, connection: Connection) -> list[Waiting]:
     """The whole outbox, in the order of sending."""
     records = connection.execute(_statements(database.tables)["waiting"])
-    return [Waiting(Row.read(record), record[-2], record[-1]) for record in records]
+    return [Waiting(read_queued(record), record.created_at, record.due_at) for record in records]
 
 
 def with_status(session: Session, mapper: Mapper[Any], status: str) -> Sequence[Any]:
@@ -183,11 +188,11 @@ def next_due(database: Database, connection: Connection, after: datetime) -> dat
     return due
 
 
-def claim_oldest(database: Database, connection: Connection, now: datetime) -> Row | None:
+def claim_oldest(database: Database, connection: Connection, now: datetime) -> QueuedMessage | None:
     """Of the rows that are due and may run, claim the one that was sent first."""
     values = {"now": now, "claim": new_claim(), "claimed_until": now + _LEASE}
     while record := connection.execute(_statements(database.tables)["claim_oldest"], values).first():
-        if heads := order_groups.keep_heads(database, connection, [Row.read(record)], now):
+        if heads := order_groups.keep_heads(database.tables, connection, [read_queued(record)], now):
             return heads[0]
     return None
 
@@ -196,13 +201,13 @@ def readdress(database: Database, connection: Connection, type: str, consumer: s
     """Give the waiting messages of one type to another consumer. What a saga sent to itself stays its own."""
     outbox = database.tables.outbox
     chosen = (outbox.c.type == type, outbox.c.timeout.is_(None), outbox.c.undo.is_(None))
-    connection.execute(update(outbox).where(*chosen).values(consumer=consumer, subject=None))
+    connection.execute(update(outbox).where(*chosen).values(consumer=consumer, saga_id=None))
 
 
 @cache
 def _statements(tables: Tables) -> dict[str, Executable]:
     outbox, due = tables.outbox, tables.outbox.alias("due")
-    row, now = columns(outbox, ROW_COLUMNS), bindparam("now", type_=outbox.c.due_at.type)
+    row, now = columns(outbox, QUEUED_COLUMNS), bindparam("now", type_=outbox.c.due_at.type)
     oldest = select(due.c.seq).where(due.c.due_at <= now, or_(due.c.claim.is_(None), due.c.claimed_until <= now))
     oldest_seq = oldest.order_by(due.c.seq).limit(1).scalar_subquery()
     return {

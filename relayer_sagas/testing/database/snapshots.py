@@ -6,12 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
+from types import SimpleNamespace
 from typing import Any
 
 from sqlalchemy import Connection, text
 
-from relayer_sagas.storage.records import ROW_COLUMNS, Row
-from relayer_sagas.storage.slot import Link
+from relayer_sagas.storage.records import QueuedMessage, read_queued
+from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.testing.database.scratch import Waiting
 
 Rows = tuple[tuple[Any, ...], ...]
@@ -63,11 +64,11 @@ class Snapshots(ABC):
             if values not in known:
                 record = dict(zip(self.columns[_OUTBOX], values, strict=True))
                 record |= {name: read(record[name]) for name, read in _READERS.items() if record[name] is not None}
-                row = Row.read([record[name] for name in ROW_COLUMNS])
+                row = read_queued(SimpleNamespace(**record))
                 known[values] = Waiting(row, record["created_at"], record["due_at"])
         return sorted((known[values] for values in snapshot[_OUTBOX]), key=lambda each: each.row.seq or 0)
 
-    def restore_claiming(self, snapshot: Snapshot, row: Row) -> Row:
+    def restore_claiming(self, snapshot: Snapshot, row: QueuedMessage) -> QueuedMessage:
         """Restore it with one outbox row claimed, due or not. That saves a transaction at every step of a search."""
         seq, claim = (self.columns[_OUTBOX].index(name) for name in ("seq", "claim"))
         outbox = (
@@ -87,8 +88,9 @@ class Snapshots(ABC):
     def _write(self, snapshot: Snapshot, changed: list[str]) -> None: ...
 
 
-def snapshots_of(link: Link) -> Snapshots:
-    return _PostgresSnapshots(link) if link.database.is_postgres else _SqliteSnapshots(link.database.url.database or "")
+def snapshots_of(slot: ConnectionSlot) -> Snapshots:
+    url = slot.database.url
+    return _SqliteSnapshots(url.database or "") if url.get_backend_name() == "sqlite" else _PostgresSnapshots(slot)
 
 
 def _quoted(name: str) -> str:
@@ -160,13 +162,13 @@ def _unbound(sql: str) -> str:
 class _PostgresSnapshots(Snapshots):
     """Values are kept as text, or as bytes. One statement serves all tables, so that foreign keys hold at its end."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, slot: ConnectionSlot) -> None:
         super().__init__()
-        self._link, self._restores = link, 0
+        self._slot, self._restores = slot, 0
         self._binary: dict[str, list[bool]] = {}
         self._triggered = []
         selects, deletes, inserts = [], [], []
-        with link.transaction() as connection:
+        with slot.transaction() as connection:
             tables = connection.execute(_TABLES).all()
         for index, (bare, table, names, types, has_triggers) in enumerate(tables):
             name = bare if bare.startswith("relayer_") and bare not in self.columns else table
@@ -191,7 +193,7 @@ class _PostgresSnapshots(Snapshots):
         pass
 
     def _read(self) -> list[tuple[str, Rows]]:
-        with self._link.transaction() as connection:
+        with self._slot.transaction() as connection:
             *tables, sequences = json.loads(connection.execute(self._select).scalar_one())
         found: list[tuple[str, Rows]] = [
             (name, tuple(tuple(map(_value, row, binary)) for row in rows))
@@ -201,7 +203,7 @@ class _PostgresSnapshots(Snapshots):
 
     def _write(self, snapshot: Snapshot, changed: list[str]) -> None:
         tables = json.dumps([snapshot[name] for name in self._binary], default=lambda value: f"\\x{value.hex()}")
-        with self._link.transaction() as connection:
+        with self._slot.transaction() as connection:
             connection.execute(text("SET CONSTRAINTS ALL IMMEDIATE"))
             self._switch_triggers(connection, "DISABLE")
             connection.execute(self._delete)
@@ -210,7 +212,7 @@ class _PostgresSnapshots(Snapshots):
             self._switch_triggers(connection, "ENABLE")
         self._restores += 1
         if self._restores % _RESTORES_BETWEEN_VACUUMS == 0:
-            with self._link.database.engine.connect() as side:
+            with self._slot.database.engine.connect() as side:
                 side.execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql("VACUUM")
 
     def _switch_triggers(self, connection: Connection, verb: str) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.sagas.records import Role
-from relayer_sagas.sagas.saga import overrides
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.storage.records import ENVELOPE_COLUMNS, subject_parts
+from relayer_sagas.storage.records import saga_id_parts
+from relayer_sagas.storage.tables import ENVELOPE_COLUMNS
 from relayer_sagas.testing.database.snapshots import SEQUENCES, Rows, Snapshot
-from relayer_sagas.testing.exploration.situation import Situation, delay_of, earlier_timers, is_held, place_in_line
-from relayer_sagas.testing.exploration.watching import Focus
+from relayer_sagas.testing.exploration.situation import Situation, delay_of, earlier_timers, is_held, place_in_group
+from relayer_sagas.testing.focus import Focus
 from relayer_sagas.testing.sandbox import Sandbox, Send
 
 _OUTBOX, _INBOX, _HISTORY = "relayer_outbox", "relayer_inbox", "relayer_history"
@@ -35,11 +35,11 @@ class Describer:
             table: [index for index, name in enumerate(names) if name not in hidden or "saga_status" not in names]
             for table, names in columns.items()
         }
-        catalog = sandbox.app._sagas
+        catalog = sandbox.wiring.catalog
         self._compensating = {
-            kind.name
-            for kind in catalog.kinds.values()
-            if any(overrides(saga, "compensate") for saga in catalog.sagas_of(kind))
+            store.name
+            for store in catalog.stores.values()
+            if any(each.compensate for each in catalog.definitions_of(store))
         }
 
     def lines(self, situation: Situation) -> list[str]:
@@ -72,8 +72,8 @@ class Describer:
             undo = row.undo and json.loads(row.undo)
             if undo:
                 undo["entry"] = undo["entry"] is not None  # the history's lines say how much is left
-            facts = [row.consumer, row.subject, row.timeout, undo, row.attempts, is_held(each)]
-            facts.append(row.line and place_in_line(each, waiting) + 1)
+            facts = [row.consumer, row.saga_id, row.timeout, undo, row.attempts, is_held(each)]
+            facts.append(row.order_group and place_in_group(each, waiting) + 1)
             if delay := delay_of(each):
                 facts.append(str(each.due_at if row.envelope.id in dated else delay))
                 facts += sorted(f"{o.row.envelope.id} {o.row.consumer}" for o in earlier_timers(each, waiting, dated))
@@ -84,26 +84,26 @@ class Describer:
 
     def _history(self, situation: Situation) -> Iterator[str]:
         undoing = {
-            each.row.subject: json.loads(each.row.undo)["entry"] or 0 for each in situation.waiting if each.row.undo
+            each.row.saga_id: json.loads(each.row.undo)["entry"] or 0 for each in situation.waiting if each.row.undo
         }
         if not (self._compensating or undoing or "history" in self._details):
             return
-        by_subject = defaultdict(list)
+        by_saga = defaultdict(list)
         for entry in sorted(self._records(_HISTORY, situation.tables[_HISTORY]), key=lambda entry: int(entry["seq"])):
-            by_subject[entry["subject"]].append(entry)
-        for subject, entries in by_subject.items():
-            to_undo = _still_to_undo(entries, undoing.get(subject))
-            if subject in undoing:
+            by_saga[entry["subject"]].append(entry)
+        for saga_id, entries in by_saga.items():
+            to_undo = _still_to_undo(entries, undoing.get(saga_id))
+            if saga_id in undoing:
                 # Even steps that run no code must be told apart, or two for equal messages would pass for a loop.
-                yield f"undoing {subject!r} {len(to_undo)}"
-            shown = [*ENVELOPE_COLUMNS, "consumer", "outcome"]
+                yield f"undoing {saga_id!r} {len(to_undo)}"
+            shown = [*ENVELOPE_COLUMNS, "outcome"]
             if "history" in self._details:
                 shown += ["role", "status", "reason", "sent", *(["recorded_at"] if "time" in self._details else [])]
             else:
-                entries = to_undo if subject_parts(subject)[0] in self._compensating else []
+                entries = to_undo if saga_id_parts(saga_id)[0] in self._compensating else []
                 shown.remove("causation_id")  # a compensation is given another
             for place, entry in enumerate(entries):
-                yield f"history {subject!r} {place} {[entry[name] for name in shown]!r}"
+                yield f"history {saga_id!r} {place} {[entry[name] for name in shown]!r}"
 
     def _sends(self, sends: tuple[Send, ...]) -> Iterator[str]:
         def text(send: Send) -> str:

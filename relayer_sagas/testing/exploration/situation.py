@@ -22,14 +22,20 @@ def is_held(each: Waiting) -> bool:
 
 def delay_of(each: Waiting) -> timedelta | None:
     """How far ahead it was scheduled, if it is a timeout or a scheduled message that has yet to fire."""
-    if each.row.attempts or each.row.line or is_held(each) or each.due_at is None or each.due_at <= each.created_at:
+    if (
+        each.row.attempts
+        or each.row.order_group
+        or is_held(each)
+        or each.due_at is None
+        or each.due_at <= each.created_at
+    ):
         return None
     return each.due_at - each.created_at
 
 
-def place_in_line(each: Waiting, waiting: list[Waiting]) -> int:
-    line = each.row.line
-    return 0 if line is None else [other for other in waiting if other.row.line == line].index(each)
+def place_in_group(each: Waiting, waiting: list[Waiting]) -> int:
+    line = each.row.order_group
+    return 0 if line is None else [other for other in waiting if other.row.order_group == line].index(each)
 
 
 def earlier_timers(timer: Waiting, waiting: list[Waiting], dated: set[str]) -> list[Waiting]:
@@ -57,7 +63,7 @@ def earlier_timers(timer: Waiting, waiting: list[Waiting], dated: set[str]) -> l
 
 def ready(waiting: list[Waiting], dated: set[str]) -> list[Waiting]:
     """In the order that a harness would take them: messages, then retries and timers by their times."""
-    found = [each for each in waiting if not (place_in_line(each, waiting) or earlier_timers(each, waiting, dated))]
+    found = [each for each in waiting if not (place_in_group(each, waiting) or earlier_timers(each, waiting, dated))]
     later = [each for each in found if each.row.attempts or delay_of(each)]
     return [each for each in found if each not in later] + sorted(
         later, key=lambda each: each.due_at or each.created_at

@@ -5,53 +5,19 @@ import re
 import sys
 from contextlib import ExitStack
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any
 
 from sqlalchemy import Connection, Engine, event, inspect
 from sqlalchemy.orm import configure_mappers
 
-from relayer_sagas.delivery.context import BaseContext
+from relayer_sagas.delivery.context import BaseContext, delivery_of
 from relayer_sagas.delivery.delivery import Delivery
-from relayer_sagas.messages.declare import MessageType
-from relayer_sagas.testing.sandbox import Sandbox, Send
-
-# Each of these grows for ever in a saga that loops, or differs between orders that are otherwise the same.
-Detail = Literal["history", "version", "time", "envelopes", "duplicates"]
-View = frozenset[MessageType] | None  # the types that one call of `sent` lists; None for all
+from relayer_sagas.storage.compat import is_orm_statement
+from relayer_sagas.testing.focus import Detail, Focus
+from relayer_sagas.testing.sandbox import Sandbox
 
 _ATTRIBUTES: dict[str, Detail] = {"saga_version": "version", "saga_updated_at": "time"}
 _ALL_COLUMNS = re.compile(r"(?<!\()\*")
-
-
-class Focus:
-    """The details that count as state. It only grows, and a search that began before it grew starts again."""
-
-    def __init__(self) -> None:
-        self.details: set[Detail] = set()
-        self.views: list[View] = []  # sends whose number and order count
-        self._mixed: set[View] = set()  # those that have held more than stubs' replies
-        self.is_touched = False  # whether the running step has read or written anything but its own message
-
-    @property
-    def size(self) -> int:
-        return len(self.details) + len(self.views) + len(self._mixed)
-
-    def on(self, detail: Detail) -> None:
-        self.details.add(detail)
-        self.is_touched = True
-
-    def on_sends(self, view: View, sends: list[Send]) -> None:
-        self.is_touched = True
-        if len(sends) < 2:  # states are always told apart by whether a type was sent never, once, or more often
-            return
-        if view not in self.views:
-            self.views.append(view)
-        if not all(send.is_reply for send in sends):
-            self._mixed.add(view)
-
-    def orders(self, send: Send) -> bool:
-        """Whether the check could tell when this was sent. Among themselves, replies follow their commands' order."""
-        return any(view is None or send.kind in view for view in (self._mixed if send.is_reply else self.views))
 
 
 class Watch:
@@ -82,23 +48,23 @@ class Watch:
         return False
 
     def _watch_contexts(self) -> None:
-        app = self._sandbox.app
-
         def init(context: BaseContext, delivery: Delivery) -> None:
             BaseContext.__init__(context, delivery)
             self.deliveries.append(delivery)
 
         def now(context: BaseContext) -> datetime:
             self.read_clock = True
-            return context._delivery.transaction.now
+            return delivery_of(context).unit.now
 
-        base = app._context_class
-        app._context_class = type(base.__name__, (base,), {"__slots__": (), "__init__": init, "now": property(now)})
+        base: Any = self._sandbox.make_context
+        self._sandbox.make_context = type(
+            base.__name__, (base,), {"__slots__": (), "__init__": init, "now": property(now)}
+        )
 
     def _watch_attributes(self, stack: ExitStack) -> None:
         configure_mappers()
         classes: set[type] = set()
-        for cls in self._sandbox.app._sagas.kinds:
+        for cls in self._sandbox.wiring.catalog.stores:
             mapper: Any = inspect(cls, raiseerr=False)
             classes.update([each.class_ for each in mapper.self_and_descendants] if mapper else [cls])
         # Through `type`, since the metaclasses of SQLAlchemy and pydantic would take these for new fields.
@@ -114,14 +80,14 @@ class Watch:
     def _watch_statements(self, engine: Engine) -> None:
         @event.listens_for(engine, "before_cursor_execute")
         def note(connection: Connection, cursor: Any, sql: str, parameters: Any, context: Any, many: bool) -> None:
-            is_foreign = connection is not self._sandbox.link.connection
+            is_foreign = connection is not self._sandbox.slot.connection
             if not (is_foreign or any(map(_is_using_session, self.deliveries))):
                 return
             self._focus.is_touched = True
             if "relayer_history" in sql and not sql.lstrip().startswith(("INSERT", "WITH given")):
                 self._focus.on("history")
             statement = getattr(context.compiled, "statement", None)
-            is_orm = getattr(statement, "_propagate_attrs", {}).get("compile_state_plugin") == "orm"
+            is_orm = statement is not None and is_orm_statement(statement)
             if not is_orm and sql.lstrip()[:6].upper() == "SELECT":
                 for name, detail in _ATTRIBUTES.items():
                     if name in sql or (detail == "version" and _ALL_COLUMNS.search(sql)):
@@ -129,7 +95,7 @@ class Watch:
 
 
 def _is_using_session(delivery: Delivery) -> bool:
-    return delivery.used_session and delivery.is_open and delivery.transaction.is_open
+    return delivery.used_session and delivery.is_open and delivery.unit.is_open
 
 
 class _Watched:

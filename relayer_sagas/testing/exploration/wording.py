@@ -6,11 +6,11 @@ from typing import Any
 
 from relayer_sagas.base.errors import RelayerError
 from relayer_sagas.base.outcomes import Outcome
-from relayer_sagas.delivery.failure.policy import summary
+from relayer_sagas.delivery.failure.text import summary
 from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.sagas.compensation import SagaRejected
-from relayer_sagas.storage.records import Row
+from relayer_sagas.storage.records import QueuedMessage
 from relayer_sagas.testing.database.scratch import Waiting
 from relayer_sagas.testing.exploration.situation import delay_of, is_held
 from relayer_sagas.testing.routing import STUB
@@ -60,11 +60,11 @@ def name_of_step(sandbox: Sandbox, taken: Waiting, among: list[Waiting], reply: 
     return label + (" expires" if is_expiry else "") + ("" if reply is None else f" reply {reply + 1}")
 
 
-def _label(sandbox: Sandbox, row: Row) -> str:
+def _label(sandbox: Sandbox, row: QueuedMessage) -> str:
     kind = sandbox.router.types[row.envelope.type]
     if kind.cls is SagaRejected:
         return "on_rejected"
-    if row.is_directed:
+    if row.self_addressed:
         return f"undo {kind.cls.__name__}" if row.undo else f"timeout {row.timeout}"
     is_shared = len(sandbox.router.consumers_of(kind.name)) > 1
     return f"{kind.cls.__name__} to {row.consumer}" if is_shared else kind.cls.__name__

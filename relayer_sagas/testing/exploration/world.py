@@ -13,17 +13,18 @@ from sqlalchemy import URL, MetaData
 
 from relayer_sagas.app.relayer import BaseRelayer
 from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery.effects import Changed
 from relayer_sagas.messages.declare import message_type, message_types
-from relayer_sagas.storage.records import Changed, Row, digest, subject_parts
+from relayer_sagas.storage.records import QueuedMessage, digest, saga_id_parts
 from relayer_sagas.testing.database.scratch import Waiting
 from relayer_sagas.testing.database.snapshots import snapshots_of
 from relayer_sagas.testing.errors import HarnessError
 from relayer_sagas.testing.exploration.fingerprint import Describer
 from relayer_sagas.testing.exploration.situation import Situation, delay_of, is_held, ready
 from relayer_sagas.testing.exploration.tokens import Tokens
-from relayer_sagas.testing.exploration.watching import Focus, Watch
+from relayer_sagas.testing.exploration.watching import Watch
 from relayer_sagas.testing.exploration.wording import Step, error_text, shown
-from relayer_sagas.testing.harness import Harness
+from relayer_sagas.testing.harness import ExploringHarness, Harness
 from relayer_sagas.testing.loop import Loop
 from relayer_sagas.testing.routing import messages_in
 
@@ -63,12 +64,14 @@ class Problem:
 class World:
     def __init__(self, scenario: Scenario, stack: ExitStack) -> None:
         self._scenario, self._stack = scenario, stack
-        harness = self._harness = stack.enter_context(Harness(scenario.app, scenario.url, metadata=scenario.metadata))
-        sandbox = self.sandbox = harness._sandbox
+        harness = self._harness = stack.enter_context(
+            ExploringHarness(scenario.app, scenario.url, metadata=scenario.metadata)
+        )
+        sandbox = self.sandbox = harness.sandbox
         self._loop: Loop | None = None
         if scenario.setup:
             self._call(scenario.setup)
-        if harness._faults.are_waiting:
+        if harness.has_waiting_fault:
             raise HarnessError("setup left a fault waiting, which would strike in one order only. Use it in a Harness.")
         if harness.dead_letters():
             raise HarnessError("setup left a dead letter. Discard it there, or start from a state without one.")
@@ -82,11 +85,11 @@ class World:
                 "There is nothing to explore: no message is waiting. Give start= a message that a consumer handles."
             )
 
-        self.focus = harness._focus = Focus()
+        self.focus = harness.new_focus()
         self._watch = Watch(sandbox, self.focus, stack)
         self._effects: list[object] = []
         sandbox.on_commit = self._effects.extend
-        self._snapshots = sandbox.call(snapshots_of, sandbox.link)
+        self._snapshots = sandbox.call(snapshots_of, sandbox.slot)
         stack.callback(self._snapshots.close)
         self.start = sandbox.call(self._look)
         self._choice, self._choices = 0, 1
@@ -160,7 +163,7 @@ class World:
     def _reply(self, replies: Any, command: object) -> object:
         try:
             self.unasked.discard(message_type(type(command)))
-            listed = self.sandbox.app._runtime.call(replies, command) if callable(replies) else replies
+            listed = self.sandbox.runtime.call(replies, command) if callable(replies) else replies
             listed = list(listed) if isinstance(listed, Iterator) else listed
             if not isinstance(listed, list | tuple) or not listed:
                 raise HarnessError(
@@ -177,8 +180,8 @@ class World:
 
     def _may_be_local(self, each: Waiting) -> bool:
         row = each.row
-        is_plain = not (row.is_directed or row.attempts or is_held(each) or delay_of(each))
-        return is_plain and row.envelope.type not in self.sandbox.runner(row.consumer).consumer.owners
+        is_plain = not (row.self_addressed or row.attempts or is_held(each) or delay_of(each))
+        return is_plain and self.sandbox.runner(row.consumer).consumer.stateful_for(row.envelope) is None
 
     def _expiries(self, situation: Situation, moves: list[Move]) -> Iterator[Move]:
         """A hold outlasts every message in flight, and every timer that is shorter than its limit."""
@@ -187,20 +190,20 @@ class World:
             if all(delay is not None and delay >= self._hold_limit(each.row) for delay in delays):
                 yield self.sandbox.call(self._move, situation, each, 0, True)
 
-    def _hold_limit(self, row: Row) -> timedelta:
-        return timedelta(seconds=self.sandbox.runner(row.consumer).consumer.policy.hold_limit)
+    def _hold_limit(self, row: QueuedMessage) -> timedelta:
+        return timedelta(seconds=self.sandbox.runner(row.consumer).consumer.settings.policy.hold_limit)
 
     def _move(self, situation: Situation, taken: Waiting, reply: int, is_expiry: bool) -> Move:
         tokens, describer, focus, row = self._tokens, self._describer, self.focus, taken.row
         tokens.add_derived(digest(row.scope, row.envelope.id), row.envelope.id, row.scope)
         outcome, error, after = self._deliver(situation, taken, reply, is_expiry, timedelta(0))
         effects, read_clock, sends = self._effects[:], self._watch.read_clock, after.sends[len(situation.sends) :]
-        written = [effect for effect in effects if type(effect) is Row]
+        written = [effect for effect in effects if type(effect) is QueuedMessage]
         is_local = (
             outcome is Outcome.APPLIED
             and self._may_be_local(taken)
             and self._watch.kept_to_itself
-            and not any(new.line or new.at or new.delay for new in written)
+            and not any(new.order_group or new.at or new.delay for new in written)
             and not any(focus.orders(send) for send in sends)
         )
         if outcome is Outcome.DUPLICATE and self._may_be_local(taken):
@@ -241,7 +244,7 @@ class World:
         if self._misuse:
             raise self._misuse
         for effect in self._effects:
-            if type(effect) is Row and effect.undo:
+            if type(effect) is QueuedMessage and effect.undo:
                 self._tokens.add_generated(effect.envelope.id)
         after = self._look()
         if held_since and attempt.outcome is Outcome.POSTPONED:
@@ -257,17 +260,17 @@ class World:
         return Situation(tables, self._snapshots.waiting(tables), tuple(sandbox.sends), sandbox.now)
 
     def _active(self) -> Iterator[str]:
-        for subject in self.sandbox.call(self.sandbox.active_subjects):
-            name, tenant, key = subject_parts(subject)
-            kind = self.sandbox.app._sagas.named(name)
-            yield shown(f"{kind.cls.__name__ if kind else name} {key}" + (f" of {tenant}" if tenant else ""))
+        for saga_id in self.sandbox.call(self.sandbox.active_saga_ids):
+            name, tenant, key = saga_id_parts(saga_id)
+            store = self.sandbox.wiring.catalog.named(name)
+            yield shown(f"{store.cls.__name__ if store else name} {key}" + (f" of {tenant}" if tenant else ""))
 
 
-def _ending(effects: list[object], row: Row, outcome: Outcome) -> str:
-    ended = {effect.subject for effect in effects if type(effect) is Changed and effect.ended}
+def _ending(effects: list[object], row: QueuedMessage, outcome: Outcome) -> str:
+    ended = {effect.saga_id for effect in effects if type(effect) is Changed and effect.ended}
     if row.undo or outcome is not Outcome.APPLIED or not ended:
         return ""
     for effect in effects:
-        if type(effect) is Row and effect.undo:
+        if type(effect) is QueuedMessage and effect.undo:
             return f"rejects the saga ({json.loads(effect.undo)['reason']})"
     return "completes the saga"

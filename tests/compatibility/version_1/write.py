@@ -14,6 +14,7 @@ from pathlib import Path
 
 from relayer_sagas.storage.tables import SCHEMA_VERSION
 from tests.compatibility.version_1.travel import TENANT, Added, Booked, Ended, SendMail, Trip, create_app, send
+from tests.support.internals import database_of
 from tests.support.postgres import ScratchDatabase, shared_server, with_parts
 
 FOLDER = Path(__file__).parent
@@ -22,7 +23,7 @@ FOLDER = Path(__file__).parent
 def fill(url):
     with closing(create_app(url, [], broken={"boat", "pear", "dead", "retried"})) as app:
         # Time stands still, in the past: nothing scheduled is due now, and all of it is when a test opens the dump.
-        app._database.clock = lambda: datetime(2025, 1, 1, tzinfo=UTC)
+        database_of(app).dialect.clock = lambda: datetime(2025, 1, 1, tzinfo=UTC)
         app.create_tables()
         for trip in (1, 2, 3, 4, 5):
             for part in ("flight", "boat" if trip == 3 else "hotel", "car"):

@@ -1,7 +1,6 @@
 """The statements that every delivery runs, sent on a cursor that the connection keeps for each.
 
-SQLAlchemy and the driver spend more on setting up a call than the call itself takes. Whenever something could tell the
-difference, such as a listener, `echo` or a schema map, the statement takes the ordinary way.
+SQLAlchemy and the driver spend more on setting up a call than the call itself takes.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,32 +12,20 @@ from sqlalchemy import Connection, Dialect, Executable
 from relayer_sagas.storage.connection import WatchedConnection
 
 _MOST_CURSORS = 64
-_HARMLESS_OPTIONS = {"isolation_level"}
 _OUTDATING_ERRORS = ("InvalidCachedStatementError", "InternalServerError")  # as in SQLAlchemy's asyncpg dialect
 
 
-def one(connection: Connection, statement: Executable, values: dict[str, Any]) -> Sequence[Any]:
-    """The statement's only row. It must be the same object each time, and have no defaults to work out in Python."""
-    if type(connection) is WatchedConnection and _is_unobserved(connection):
-        cursors = connection.cursors
-        if statement not in cursors:
-            if len(cursors) >= _MOST_CURSORS:
-                cursors.clear()
-            cursors[statement] = _Cursor.for_statement(connection, statement)
-        if cursor := cursors[statement]:
-            record: Sequence[Any] = connection.call(cursor.run, (connection, values), {})
-            return record
-    return connection.execute(statement, values).one()
-
-
-def _is_unobserved(connection: Connection) -> bool:
-    dispatch = connection.dialect.dispatch
-    return (
-        not (connection._has_events or connection.engine._has_events or connection._echo or dispatch.do_execute)
-        and connection._execution_options.keys() <= _HARMLESS_OPTIONS
-        and connection.in_transaction()
-        and not (connection.invalidated or connection._nested_transaction)
+def one(connection: WatchedConnection, statement: Executable, values: dict[str, Any]) -> Sequence[Any] | None:
+    """The statement's only row; None, with nothing sent, if its text or its defaults are worked out at each call."""
+    cursors = connection.cursors
+    if statement not in cursors:
+        if len(cursors) >= _MOST_CURSORS:
+            cursors.clear()
+        cursors[statement] = _Cursor.for_statement(connection, statement)
+    record: Sequence[Any] | None = (cursor := cursors[statement]) and connection.call(
+        cursor.run, (connection, values), {}
     )
+    return record
 
 
 class _Cursor:

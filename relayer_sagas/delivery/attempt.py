@@ -1,0 +1,105 @@
+"""One attempt, for one message or a batch: five steps in one transaction."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+
+from relayer_sagas.base.errors import DatabaseUnavailableError
+from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery import batches, telemetry
+from relayer_sagas.delivery.consumer import Consumer
+from relayer_sagas.delivery.delivery import Delivery
+from relayer_sagas.delivery.dispatch import abandon, dispatch
+from relayer_sagas.delivery.unit_of_work import AttemptFailed, UnitOfWork
+from relayer_sagas.delivery.writer import Committed
+from relayer_sagas.storage.queue import outbox
+from relayer_sagas.storage.records import Admission, Preload, QueuedMessage
+from relayer_sagas.storage.slot import ConnectionSlot
+
+_OUTSIDE_GRACE = 1.5  # lets a live worker record an overrun before the claim expires
+_UNADMITTED = {Admission.DUPLICATE: Outcome.DUPLICATE, Admission.LOST: None}
+
+
+class Attempt:
+    def __init__(self, consumer: Consumer, slot: ConnectionSlot, rows: Sequence[QueuedMessage], *, lock: bool) -> None:
+        self.culprit: QueuedMessage | None = None  # after a failure, the row whose own code failed, if that is certain
+        self._consumer = consumer
+        self._rows = rows
+        self._unit = UnitOfWork(slot, consumer.environment.runtime, consumer.settings.time_limit, lock=lock)
+        self._admissions: list[Admission] = []
+        self._deliveries: list[Delivery] = []
+
+    def run(self) -> list[Outcome | None]:
+        """None stands for a row whose claim has passed on. Raises `AttemptFailed`."""
+        try:
+            with self._unit:
+                committed = self._take_steps()
+        except BaseException as error:
+            try:
+                if isinstance(error, AttemptFailed) and not error.is_unreachable:
+                    self._renew_claims()
+            finally:
+                for delivery in self._deliveries:
+                    abandon(self._consumer, delivery)
+            raise
+        self._consumer.environment.signals.committed(committed.written, committed.due, self._unit.slot)
+        for delivery in self._deliveries:
+            del delivery.context  # a reference cycle, which would leave a fifth of a batch's time to the collector
+        applied = (delivery.outcome for delivery in self._deliveries)
+        return [next(applied) if how is Admission.ADMITTED else _UNADMITTED[how] for how in self._admissions]
+
+    def _take_steps(self) -> Committed:
+        consumer, unit = self._consumer, self._unit
+        # 1. Admit
+        self._admissions = self._admit()
+        admitted = (row for row, how in zip(self._rows, self._admissions, strict=True) if how is Admission.ADMITTED)
+        self._deliveries = [consumer.open(row, unit) for row in admitted]
+        for group in batches.rounds(consumer, unit, self._deliveries):
+            for delivery in group:
+                self.culprit = delivery.row
+                # 2. Decode
+                delivery.message = consumer.decode(delivery.row)
+                # 3. Dispatch
+                with telemetry.dispatching(delivery.row):
+                    dispatch(consumer, delivery)
+                if delivery.used_session and delivery is not group[-1]:
+                    unit.write()  # so that the next sees its work as if it had committed
+                    unit.forget()
+            self.culprit = None
+            # 4. Flush
+            unit.write()
+        # 5. Commit
+        return unit.commit()
+
+    def _admit(self) -> list[Admission]:
+        unit, rows, row = self._unit, self._rows, self._rows[0]
+        if self._consumer.runs_outside(row):
+            return self._reserve(row)
+        if len(rows) == 1 and row.saga_id is not None and not unit.locks_states:
+            stateful = self._consumer.loads_first(row)
+            if located := stateful and stateful.locate(row.saga_id):
+                return unit.admit(rows, Preload(unit.session, *located))
+        return unit.admit(rows)
+
+    def _reserve(self, row: QueuedMessage) -> list[Admission]:
+        """For a handler that runs outside the transaction, only keep others away; it is admitted when it returns."""
+        unit, dialect = self._unit, self._unit.database.dialect
+        with unit.slot.transaction() as connection:
+            now = unit.now = dialect.now(connection)
+            until = now + timedelta(seconds=unit.deadline.time_limit + _OUTSIDE_GRACE)
+            is_mine = outbox.extend(dialect.tables, connection, row, until)
+            is_first = is_mine and dialect.reserve_identity(connection, row, now)
+        if not is_first:
+            return unit.admit([row])
+        unit.slot.release()
+        unit.deadline.start()
+        return [Admission.ADMITTED]
+
+    def _renew_claims(self) -> None:
+        """After a slow attempt, only their locks kept the rows from other workers, and the rollback has ended those."""
+        unit, lease = self._unit, self._rows[0].lease
+        if 0 < lease < 4 * unit.deadline.age:
+            with suppress(DatabaseUnavailableError), unit.slot.transaction() as connection:
+                until = unit.database.now(connection) + timedelta(seconds=lease)
+                for row in self._rows:
+                    outbox.extend(unit.database.tables, connection, row, until)

@@ -1,0 +1,198 @@
+"""One consumer's messages, from an arrival or a claim to an outcome: which attempts are made, and what follows each."""
+
+import logging
+from collections.abc import Sequence
+from datetime import timedelta
+
+from relayer_sagas.base.errors import DatabaseUnavailableError, DeliveryError, MessageError
+from relayer_sagas.base.interruptions import ClaimLost, Interruption
+from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery import batches, telemetry
+from relayer_sagas.delivery.attempt import Attempt
+from relayer_sagas.delivery.conflicts import LostCreationError, is_conflict
+from relayer_sagas.delivery.consumer import Consumer
+from relayer_sagas.delivery.contention import Contention
+from relayer_sagas.delivery.failure.policy import CONFLICT_BUDGET, DEATHS_ALLOWED, too_many_deaths
+from relayer_sagas.delivery.recovery import recover
+from relayer_sagas.delivery.unit_of_work import AttemptFailed
+from relayer_sagas.messages.envelope import Envelope
+from relayer_sagas.storage.queue import order_groups, outbox
+from relayer_sagas.storage.records import QueuedMessage
+from relayer_sagas.storage.slot import ConnectionSlot
+
+logger = logging.getLogger("relayer_sagas")
+
+DEFAULT_LEASE = 10.0
+_RECONNECT_DELAYS = (0.0, 0.1)  # enough for a stale connection or a lost reply; a longer outage is the caller's
+
+_Part = list[QueuedMessage] | tuple[QueuedMessage, BaseException]  # rows to run, or one that has failed
+
+
+class Runner:
+    """Under asyncio it runs in a greenlet."""
+
+    is_paused = False
+
+    def __init__(self, consumer: Consumer) -> None:
+        self.consumer = consumer
+        self.name = consumer.name
+        self.batch_size = consumer.settings.batch_size
+        self._environment = consumer.environment
+        self._contention = Contention()
+
+    def receive(self, envelope: Envelope) -> Outcome:
+        """Deliver a message that has no outbox row."""
+        if not isinstance(envelope, Envelope):
+            raise MessageError(f"deliver() takes an Envelope, not {type(envelope).__name__}. Use Envelope.of(message).")
+        self._environment.serializer.check_size(envelope)
+        row = self.consumer.row_for_arrival(envelope)
+        with ConnectionSlot(self._environment.database, notifies=True) as slot:
+            slot.ensure_schema()
+            if (row.order_group or self.consumer.runs_outside(row)) and (outcome := self._store_claimed(slot, row)):
+                self.settle(row, outcome)
+                return outcome
+            # A claim lost on the way means that a worker has the stored message.
+            return self._run(slot, [row])[0] or Outcome.POSTPONED
+
+    def process(
+        self, slot: ConnectionSlot, rows: Sequence[QueuedMessage], lease: float = DEFAULT_LEASE
+    ) -> list[Outcome | None]:
+        """Deliver claimed rows. In an outage it raises, and the caller releases their claims."""
+        outcomes: list[Outcome | None] = []
+        for batch in batches.split(self.consumer, rows) if len(rows) > 1 else [list(rows)]:
+            row = batch[0]
+            if row.starts is None:
+                outcomes += self._run(slot, batch)
+                continue
+            with slot.transaction() as connection:
+                until = slot.database.now(connection) + timedelta(seconds=lease)
+                is_mine = outbox.record_start(slot.database.tables, connection, row, until)
+            if not is_mine:
+                outcomes.append(None)
+            elif error := too_many_deaths(row, "handling"):
+                # One death more, and it was on_dead_letter that killed the worker.
+                outcomes.append(self.fail(slot, row, error, skip_user_code=row.starts > DEATHS_ALLOWED))
+            else:
+                outcomes += self._run(slot, batch)
+        return outcomes
+
+    def fail(
+        self, slot: ConnectionSlot, row: QueuedMessage, error: BaseException, *, skip_user_code: bool = False
+    ) -> Outcome | None:
+        """Apply the failure policy to a row, stored or not, and settle it."""
+        if isinstance(error, ClaimLost):
+            return None
+        for delay in (*_RECONNECT_DELAYS, None):
+            try:
+                verdict = recover(self.consumer, slot, row, error, skip_user_code=skip_user_code)
+                break
+            except DatabaseUnavailableError:
+                if delay is None:
+                    raise
+                self._environment.runtime.sleep(delay)
+        if verdict is None:
+            return None
+        self.settle(row, verdict.outcome, verdict.error)
+        return verdict.outcome
+
+    def settle(self, row: QueuedMessage, outcome: Outcome, error: BaseException | None = None) -> None:
+        runtime = self._environment.runtime
+        self._environment.signals.settled(row, outcome, error)
+        for callback in self.consumer.settings.settle:
+            try:
+                runtime.call(callback, row.envelope, outcome)
+            except BaseException as raised:
+                if runtime.is_cancellation(raised):
+                    raise
+                message = "Settling %s %s failed. The database has it, so a redelivery will be a duplicate."
+                logger.exception(message, row.envelope.type, row.envelope.id)
+
+    def _store_claimed(self, slot: ConnectionSlot, row: QueuedMessage) -> Outcome | None:
+        """Put an arrival in the outbox. Returns None if it is now claimed and may run, and else its outcome."""
+        dialect, tables = slot.database.dialect, slot.database.tables
+        with slot.transaction() as connection:
+            now = dialect.now(connection)
+            outbox.store(tables, connection, row, now, now + timedelta(seconds=DEFAULT_LEASE))
+            if not dialect.reserve_identity(connection, row, now):
+                outbox.drop(tables, connection, row)
+                return Outcome.DUPLICATE
+            if order_groups.keep_heads(tables, connection, [row], now):
+                return None
+        self._environment.signals.wake({self.name}, slot)
+        return Outcome.POSTPONED
+
+    def _run(self, slot: ConnectionSlot, rows: list[QueuedMessage]) -> list[Outcome | None]:
+        locks, patience = self._environment.key_locks, self.consumer.settings.time_limit
+        turns = locks.enter({row.saga_id for row in rows if row.saga_id is not None}, patience)
+        try:
+            with telemetry.processing(self.name, rows):
+                return self._run_batch(slot, rows) if len(rows) > 1 else [self._run_alone(slot, rows[0])]
+        finally:
+            locks.leave(turns, patience)
+
+    def _run_alone(self, slot: ConnectionSlot, row: QueuedMessage) -> Outcome | None:
+        conflicts, reconnects, is_in_doubt, lost_creation = 0, iter(_RECONNECT_DELAYS), False, False
+        locks_first = self.consumer.settings.is_pessimistic or self._contention.is_hot(row.saga_id)
+        while True:
+            try:
+                [outcome] = Attempt(self.consumer, slot, [row], lock=conflicts > 0 or locks_first).run()
+            except AttemptFailed as failed:
+                cause = failed.cause
+                is_in_doubt |= failed.is_in_doubt
+                if failed.is_unreachable:
+                    if (delay := next(reconnects, None)) is None:
+                        raise cause from cause.__cause__
+                    self._environment.runtime.sleep(delay)
+                    continue
+                if isinstance(cause, LostCreationError):
+                    cause, lost_creation = (cause.__cause__ or cause) if lost_creation else cause, True
+                if is_conflict(cause) and conflicts < CONFLICT_BUDGET:
+                    conflicts += 1
+                    self._contention.note_conflict(row.saga_id)
+                    telemetry.count_conflict(self.name)
+                    continue
+            else:
+                # The row is gone because the commit whose reply was lost went through.
+                outcome = outcome or (Outcome.DUPLICATE if is_in_doubt else None)
+                if outcome:
+                    self.settle(row, outcome)
+                return outcome
+            return self.fail(slot, row, cause)
+
+    def _run_batch(self, slot: ConnectionSlot, rows: list[QueuedMessage]) -> list[Outcome | None]:
+        """When one fails, rerun those before it, deal with it, and go on after it, as if they had come one by one."""
+        outcomes: list[Outcome | None] = []
+        work: list[_Part] = [rows]
+        while work:
+            part = work.pop()
+            if isinstance(part, tuple):
+                outcomes.append(self.fail(slot, *part))
+            elif len(part) == 1:
+                outcomes.append(self._run_alone(slot, part[0]))
+            elif part:
+                attempt = Attempt(self.consumer, slot, part, lock=self.consumer.settings.is_pessimistic)
+                try:
+                    done = attempt.run()
+                except AttemptFailed as failed:
+                    work += reversed(_after_failure(part, failed, attempt.culprit))
+                    continue
+                for row, outcome in zip(part, done, strict=True):
+                    if outcome:
+                        self.settle(row, outcome)
+                outcomes += done
+        return outcomes
+
+
+def _after_failure(rows: list[QueuedMessage], failed: AttemptFailed, culprit: QueuedMessage | None) -> list[_Part]:
+    cause = failed.cause
+    if failed.is_unreachable:
+        raise cause
+    if failed.is_overdue:
+        return [[row] for row in rows]
+    if culprit is None:
+        return [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
+    index = rows.index(culprit)
+    # A failed statement or a dropped change may have been another delivery's; alone, the blame is certain.
+    may_be_shared = is_conflict(cause) or failed.has_failed_statement or isinstance(cause, DeliveryError)
+    is_certain = isinstance(cause, Interruption) or not may_be_shared
+    return [rows[:index], (culprit, cause) if is_certain else [culprit], rows[index + 1 :]]

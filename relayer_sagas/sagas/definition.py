@@ -1,0 +1,38 @@
+"""What the rest of this package needs to know of a saga, however it was written."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
+
+from relayer_sagas.messages.declare import MessageType
+
+Method = Callable[..., Any]  # takes the arguments of the `Saga` method of that name
+
+
+class SagaDefinition(Protocol):
+    """A method that is None was left out, which changes what the library does around it."""
+
+    name: str  # for errors
+    state: object
+    types: tuple[MessageType, ...]
+
+    @property
+    def load(self) -> Method | None: ...
+
+    @property
+    def create(self) -> Method: ...
+
+    @property
+    def transition(self) -> Method: ...
+
+    @property
+    def compensate(self) -> Method | None: ...
+
+    @property
+    def on_late(self) -> Method | None: ...
+
+    @property
+    def on_rejected(self) -> tuple[Hashable, Method] | None:
+        """Definitions of one state that give the same first value have it called once between them."""
+
+    @property
+    def diagram(self) -> object: ...

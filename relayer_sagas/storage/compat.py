@@ -1,0 +1,122 @@
+"""Every private name of SQLAlchemy's that the library needs in order to be correct.
+
+The fast paths use more, and can be turned off; these cannot. `tests/storage/test_compat.py` proves each against the
+installed version. Nothing here has a fallback, so a name that goes away raises.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from sqlalchemy import Connection, Engine, QueuePool
+from sqlalchemy.orm import InstanceState, Session, SessionTransaction
+from sqlalchemy.orm.session import SessionTransactionState
+from sqlalchemy.types import TypeEngine
+
+_COMMITTING = (SessionTransaction.commit.__name__, SessionTransaction._prepare_impl.__name__)
+
+
+class InterceptedConnection(Connection):
+    """SQLAlchemy has events before a commit and a rollback, but none around them."""
+
+    def around_commit(self, commit: Callable[[], None]) -> None:
+        commit()
+
+    def around_rollback(self, roll_back: Callable[[], None]) -> None:
+        roll_back()
+
+    def _commit_impl(self) -> None:
+        self.around_commit(super()._commit_impl)
+
+    def _rollback_impl(self) -> None:
+        self.around_rollback(super()._rollback_impl)
+
+
+def driver_of(connection: Connection) -> Any:
+    """The driver's connection, or None. `Connection.connection` would reconnect, which another thread must not."""
+    pooled = connection._dbapi_connection
+    return None if pooled is None else pooled.driver_connection
+
+
+def roll_back_driver(connection: Connection) -> None:
+    """From a `commit` listener, where `Connection.rollback()` cannot be called."""
+    connection._rollback_impl()
+
+
+def is_autocommit(connection: Connection) -> bool:
+    return connection._is_autocommit_isolation()
+
+
+def engine_is_autocommit(engine: Engine) -> bool:
+    level = engine.get_execution_options().get("isolation_level")
+    return (level or engine.dialect._on_connect_isolation_level) == "AUTOCOMMIT"
+
+
+def pool_capacity(pool: QueuePool) -> int | None:
+    """The most connections that it holds; None if there is no limit."""
+    return pool.size() + pool._max_overflow if pool.size() and pool._max_overflow >= 0 else None
+
+
+def autobegin(session: Session) -> SessionTransaction:
+    """Begin its transaction if need be, as `Session.add()` does, with no I/O."""
+    return session._autobegin_t()
+
+
+def has_committed(transaction: SessionTransaction) -> bool:
+    return transaction._state is SessionTransactionState.COMMITTED
+
+
+def is_committing(transaction: SessionTransaction | None) -> bool:
+    running = transaction and transaction._current_fn
+    return running is not None and running.__name__ in _COMMITTING  # type: ignore[union-attr]
+
+
+def binds_of(session: Session) -> Iterable[object]:
+    binds = session.binds if hasattr(session, "binds") else vars(session)["_Session__binds"]  # private before 2.1
+    return binds.values()
+
+
+def is_marked_deleted(session: Session, instance: InstanceState[Any]) -> bool:
+    """`Session.deleted` builds a set each time."""
+    return instance in session._deleted
+
+
+def expunge_only(session: Session, instances: Iterable[InstanceState[Any]]) -> None:
+    """`Session.expunge()` would cascade to others."""
+    session._expunge_states(instances)
+
+
+def variants_of(column_type: TypeEngine[Any]) -> dict[str, TypeEngine[Any]]:
+    return dict(column_type._variant_mapping)
+
+
+def is_orm_statement(statement: Any) -> bool:
+    return bool(statement._propagate_attrs.get("compile_state_plugin") == "orm")
+
+
+def async_engine_of(engine: Engine) -> Any:
+    """The `AsyncEngine` around this engine, which is made again if it was collected."""
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+    return AsyncEngine._retrieve_proxy_for_target(engine)
+
+
+def stop_naming_statements(asyncpg_adapter: Any) -> Callable[[], None]:
+    """Have asyncpg keep no prepared statement. Returns a function that undoes this."""
+    adapter = asyncpg_adapter
+    usual = adapter._prepared_statement_cache, adapter._prepared_statement_name_func
+    adapter._prepared_statement_cache, adapter._prepared_statement_name_func = None, str
+
+    def undo() -> None:
+        adapter._prepared_statement_cache, adapter._prepared_statement_name_func = usual
+
+    return undo
+
+
+def take_compiled(engine: Engine) -> tuple[Any, Any]:
+    """What an engine that is done with has compiled, and the dialect that it belongs to, without its listeners."""
+    engine.dialect.dispatch._clear()
+    return engine.dialect, engine._compiled_cache
+
+
+def give_compiled(engine: Engine, compiled: tuple[Any, Any]) -> None:
+    engine.dialect, engine._compiled_cache = compiled

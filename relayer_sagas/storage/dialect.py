@@ -1,0 +1,234 @@
+"""All that may differ between databases.
+
+This base class is complete, and is written in portable SQLAlchemy Core: row locks, but no RETURNING and no upserts.
+A database's subclass overrides what it does differently or faster. `tests/storage/test_dialects.py` is the contract.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import URL, ColumnElement, Connection, Engine, Table, and_, delete, func, select
+from sqlalchemy import Row as Record
+from sqlalchemy.orm import Mapper, Session
+
+from relayer_sagas.base.runtime import Runtime
+from relayer_sagas.storage import engines
+from relayer_sagas.storage.connection import Backend, Fault, Transactions, WatchedConnection, shut_down_socket, sqlstate
+from relayer_sagas.storage.queue import arrivals, claims, inbox, outbox, publications, writes
+from relayer_sagas.storage.records import (
+    Admission,
+    Admitted,
+    Claimed,
+    ClaimRequest,
+    Identity,
+    Preload,
+    QueuedMessage,
+    StateWrite,
+    WriteSet,
+)
+from relayer_sagas.storage.state import states
+from relayer_sagas.storage.tables import tables_in
+from relayer_sagas.storage.types import UtcDateTime
+
+Clock = Callable[[], datetime]
+Finish = Callable[[], AbstractContextManager[Connection]]
+
+# By the start of the standard SQLSTATE. 25006 is a read-only server, as a standby is after a failover.
+_FAULTS = {
+    "08": Fault.OUTAGE,
+    "25006": Fault.OUTAGE,
+    "40001": Fault.CONFLICT,
+    "23505": Fault.UNIQUE,
+    "22": Fault.BAD_VALUE,
+}
+
+
+class Dialect:
+    has_schemas = True
+    has_xmin = False
+    is_remote = True  # a call may go unanswered, and an outage spoils the pool's other connections
+    max_writers: int | None = None  # how many transactions can write at once
+    can_notify = False
+    reports_wakes = False  # `write` names every consumer that it makes work for, and can hand off a send
+
+    def __init__(self, schema: str | None, clock: Clock | None = None) -> None:
+        # Ignoring the schema where there are none lets one set-up serve every database.
+        self.tables = tables_in(schema if self.has_schemas else None)
+        self.clock = clock  # replaces the database's own, for tests
+
+    # Set-up
+
+    def make_engine(self, url: URL, *, is_async: bool) -> Engine:
+        """For asyncio, the sync engine inside the async one. It does not connect."""
+        return engines.create(url, {}, is_async=is_async)
+
+    def prepare_side_engine(self, engine: Engine) -> None:
+        """For an engine that shares only its pool's settings with the application's."""
+
+    def prepare_connection(self, connection: Connection) -> None:
+        connection.execution_options(isolation_level="READ COMMITTED")
+
+    def lock_schema(self, connection: Connection) -> None:
+        """In a writing transaction, keep other processes from creating the tables too."""
+
+    # Transactions
+
+    def begin_writing(self, connection: Connection) -> None:
+        """Before a transaction reads what it may then write."""
+
+    def begin_snapshot(self, connection: Connection) -> None:
+        """As a transaction's first statement: let all its reads see one moment."""
+        connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+
+    def given_time(self) -> datetime | None:
+        """The time, unless it is for the server to say."""
+        return self.clock() if self.clock else None
+
+    def now(self, connection: Connection) -> datetime:
+        return self.given_time() or connection.execute(select(func.current_timestamp(type_=UtcDateTime))).scalar_one()
+
+    def limit_time(self, connection: WatchedConnection, time_limit: float) -> datetime:
+        """As a transaction's first statement: have the server end it in time, where it can. Returns the time."""
+        return self.now(connection)
+
+    # Deliveries
+
+    def admit(
+        self, connection: WatchedConnection, rows: Sequence[QueuedMessage], time_limit: float, preload: Preload | None
+    ) -> Admitted:
+        """As `limit_time`, then delete each row under its claim and record its identity. The identities must differ."""
+        now, admissions = self.limit_time(connection, time_limit), []
+        for row in rows:
+            if row.seq is not None and not outbox.remove(self.tables, connection, row):
+                admissions.append(Admission.LOST)
+            else:
+                is_first = self.finish_identity(connection, row, now)
+                admissions.append(Admission.ADMITTED if is_first else Admission.DUPLICATE)
+        return Admitted(now, admissions)
+
+    def flush(self, session: Session, versioned: Iterable[tuple[Any, str]]) -> Sequence[StateWrite]:
+        """Flush the session, but for any of these states, each with its version attribute, that `write` will save."""
+        session.flush()
+        return ()
+
+    def write(self, connection: Connection, work: WriteSet, now: datetime | None, *, notify: bool = False) -> set[str]:
+        """Returns the consumers that have a message due at once. With `now` None, the database's clock is used."""
+        writes.write(self.tables, connection, work, now or self.now(connection))
+        return work.due()
+
+    # The queue
+
+    def claim(self, slot: Transactions, request: ClaimRequest) -> Claimed:
+        with slot.transaction() as connection:
+            now = self.now(connection)
+            records = claims.lock_and_claim(self.tables, connection, request, now)
+            return claims.finish(self.tables, connection, records, request, now)
+
+    def refresh_plans(self, slot: Transactions) -> None:
+        """Called often while there is a backlog."""
+
+    def prefer_indexes(self, connection: Connection) -> None:
+        """For this transaction's statements on the outbox, which swings between empty and huge."""
+
+    def store_arrivals(self, slot: Transactions, rows: Sequence[QueuedMessage]) -> list[QueuedMessage]:
+        """Put arrivals in the outbox, in this order, and reserve their identities. Returns the duplicates."""
+        with slot.transaction() as connection:
+            self.prefer_indexes(connection)
+            now = self.now(connection)
+            new, duplicates = arrivals.separate_known(self.tables, connection, rows)
+            # Another worker may have stored the same message since the look.
+            for row in self._store_and_reserve(connection, new, now):
+                outbox.drop(self.tables, connection, row)
+                duplicates.append(row)
+        return duplicates
+
+    def reserve_identity(self, connection: Connection, row: QueuedMessage, now: datetime) -> bool:
+        """Record that this stored row is the one to apply its message. False if another has, or will."""
+        # A saga's rows to itself have no copies, and may be cancelled, which would leave the record behind for ever.
+        return row.self_addressed or self._record_identity(connection, row, now, is_done=False)
+
+    def finish_identity(self, connection: Connection, row: QueuedMessage, now: datetime) -> bool:
+        """Record that this row's message is done with. False if it is a duplicate."""
+        return self._record_identity(connection, row, now, is_done=True)
+
+    @contextmanager
+    def hold_for_publish(
+        self, slot: Transactions, rows: Sequence[QueuedMessage], lease: float, time_limit: float
+    ) -> Iterator[tuple[list[QueuedMessage], Finish]]:
+        """Yield the rows whose claims still stand, and a way into the transaction that records what became of them."""
+        with slot.transaction() as connection:
+            self.limit_time(connection, time_limit)
+            yield publications.lock(self.tables, connection, rows), lambda: nullcontext(connection)
+
+    def take(
+        self, connection: Connection, table: Table, where: ColumnElement[bool], columns: Sequence[ColumnElement[Any]]
+    ) -> Sequence[Record[Any]]:
+        """Delete the rows that are chosen by their keys, and return these columns of them."""
+        records = connection.execute(select(*columns).where(where).with_for_update()).all()
+        connection.execute(delete(table).where(where))
+        return records
+
+    # States
+
+    def lock_states(self, session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> None:
+        """In a transaction that has called `begin_writing`."""
+        states.lock(session, mapper, identities)
+
+    def load_states(self, session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> Sequence[Any]:
+        return states.load_many(session, mapper, identities)
+
+    # Waking other processes
+
+    def notify(self, connection: Connection, consumers: Iterable[str]) -> None:
+        """When this transaction commits, tell listening workers that these consumers have work."""
+
+    def listen(
+        self, slot: Transactions, runtime: Runtime, heard: Callable[[str | None], object], goes_on: Callable[[], bool]
+    ) -> None:
+        """While `goes_on`, pass on the consumers named, and None for whatever was missed. It may return at once."""
+
+    # Faults
+
+    def classify(self, error: BaseException | None) -> Fault:
+        """Of an error of the driver's."""
+        state = sqlstate(error)
+        return next((fault for start, fault in _FAULTS.items() if state.startswith(start)), Fault.OTHER)
+
+    def sever(self, driver: Any) -> None:
+        """From another thread: end the transaction of this connection of the driver's, and fail what waits on it."""
+        shut_down_socket(driver)
+
+    def is_working(self, connection: Connection, backend: Backend) -> bool:
+        """Whether the server is running a statement for that transaction. True if it cannot say."""
+        return True
+
+    def terminate(self, connection: Connection, backend: Backend) -> None:
+        """End a transaction of this worker's that `is_working` has denied, which would hold its locks for long."""
+
+    # Reports
+
+    def contains(self, column: ColumnElement[str], text: str) -> ColumnElement[bool]:
+        """Exactly this text, case included."""
+        return func.char_length(func.replace(column, text, "")) <= func.char_length(column) - len(text)
+
+    def history_before(self, saga_id: str, seq: int) -> ColumnElement[bool]:
+        """The entries that come before this one in the index. Other sagas' may be among them."""
+        history = self.tables.history
+        return and_(history.c.subject == saga_id, history.c.seq < seq)
+
+    def oldest_snapshot(self, connection: Connection) -> Record[Any] | None:
+        """Whatever has kept dead rows from being removed for longest: `holder`, `age` and `transactions`."""
+        return None
+
+    def _record_identity(self, connection: Connection, row: QueuedMessage, now: datetime, *, is_done: bool) -> bool:
+        return inbox.record(self.tables, connection, row, now, is_done=is_done)
+
+    def _store_and_reserve(
+        self, connection: Connection, rows: Collection[QueuedMessage], now: datetime
+    ) -> list[QueuedMessage]:
+        """Returns the rows that were stored but could not be reserved."""
+        for row in rows:
+            outbox.store(self.tables, connection, row, now, None)
+        return [row for row in rows if not self.reserve_identity(connection, row, now)]

@@ -1,0 +1,52 @@
+"""Claiming in one statement, whatever the table's statistics say."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from time import monotonic
+
+from sqlalchemy import text
+
+from relayer_sagas.storage.connection import Transactions
+from relayer_sagas.storage.queue import claims
+from relayer_sagas.storage.records import Claimed, ClaimRequest
+from relayer_sagas.storage.sql import as_json
+from relayer_sagas.storage.tables import Tables
+
+_REPLAN_SECONDS = 5.0
+
+# The outbox swings between empty and huge faster than its statistics, so the planner is left only the index.
+# A claim that a crash loses is simply made again, so it does not wait for the disk.
+_SET_UP = text("""SELECT statement_timestamp(),
+    set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
+    set_config('jit', 'off', true), set_config('synchronous_commit', 'off', true),
+    set_config('idle_in_transaction_session_timeout', '10s', true)""")
+
+# ARRAY() runs once whatever the plan; as a join, the limited query could run for each row.
+_CHOSEN = f"""seq = ANY (ARRAY(
+    SELECT seq FROM (
+        SELECT due.seq, quota.ordinality,
+            row_number() OVER (PARTITION BY quota.ordinality ORDER BY due.due_at, due.seq) AS turn
+        FROM json_each_text(CAST(CAST(:quotas AS text) AS json)) WITH ORDINALITY AS quota, LATERAL (
+            SELECT seq, due_at FROM {{outbox}} WHERE consumer = quota.key AND {claims.IS_DUE}
+            ORDER BY due_at, seq LIMIT CAST(quota.value AS integer) FOR UPDATE SKIP LOCKED) AS due
+    ) AS turns ORDER BY turn, ordinality LIMIT :limit))"""
+
+
+def claim(
+    tables: Tables, slot: Transactions, request: ClaimRequest, given_time: Callable[[], datetime | None]
+) -> Claimed:
+    with slot.transaction() as connection:
+        server_time: datetime = connection.execute(_SET_UP).scalar_one()
+        now = given_time() or server_time.astimezone(UTC)
+        values = claims.values(request, now) | {"quotas": as_json(request.quotas), "limit": request.limit}
+        records = connection.execute(claims.returning(tables, _CHOSEN), values).all()
+        return claims.finish(tables, connection, records, request, now)
+
+
+def refresh_plans(slot: Transactions) -> None:
+    """Plan afresh now and then: a plan made for an empty table reads all of a full one."""
+    info, now = slot.connect().info, monotonic()
+    if now - info.setdefault("relayer_planned_at", now - _REPLAN_SECONDS + 0.25) > _REPLAN_SECONDS:
+        info["relayer_planned_at"] = now
+        with slot.transaction() as connection:
+            connection.exec_driver_sql("DISCARD PLANS")

@@ -1,0 +1,41 @@
+"""Reading a database's URL."""
+
+from sqlalchemy import URL, make_url
+from sqlalchemy.exc import ArgumentError
+
+from relayer_sagas.base.errors import ConfigurationError
+
+
+def parse_url(given: str | URL, *, is_async: bool) -> URL:
+    """Check the URL, and choose the driver where it names none."""
+    try:
+        url = make_url(given)
+    except (ArgumentError, ValueError):
+        # The text is left out: it may hold a password.
+        raise ConfigurationError(
+            "The database URL cannot be read. Write it like sqlite:///app.db or postgresql://user:password@host/name."
+        ) from None
+    backend, _, driver = url.drivername.partition("+")
+    backend = "postgresql" if backend == "postgres" else backend
+    require_backend(backend)
+    if not driver:
+        driver = "psycopg" if backend == "postgresql" else "aiosqlite" if is_async else "pysqlite"
+    if driver not in (("psycopg", "psycopg_async", "asyncpg", "aiosqlite") if is_async else ("psycopg", "pysqlite")):
+        other = "; Relayer takes sync drivers" if is_async else "; AsyncRelayer takes async drivers"
+        raise ConfigurationError(f"The driver {driver!r} cannot be used here. Leave '+{driver}' out of the URL{other}.")
+    return url.set(drivername=f"{backend}+{driver}")
+
+
+def require_backend(name: str) -> None:
+    if name not in ("postgresql", "sqlite"):
+        raise ConfigurationError(f"The database {name!r} is not supported. Use PostgreSQL or SQLite.")
+
+
+def is_in_memory(url: URL) -> bool:
+    in_memory = url.database in (None, "", ":memory:", "file::memory:") or url.query.get("mode") == "memory"
+    return url.get_backend_name() == "sqlite" and in_memory
+
+
+def label_of(url: URL) -> str:
+    """A database's address for logs and errors, with nothing that could be a password."""
+    return url.set(query={}).render_as_string(hide_password=True)
