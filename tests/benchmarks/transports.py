@@ -9,7 +9,6 @@ It fails if memory grows with the backlog. Servers come from the tests' environm
 import contextlib
 import json
 import os
-import resource
 import subprocess
 import sys
 import threading
@@ -21,6 +20,7 @@ import click
 from sqlalchemy.orm import Session
 
 from relayer_sagas import Relayer, message
+from tests.benchmarks.memory import peak_mebibytes
 
 BROKERS = {"rabbitmq": "RabbitMQ", "nats": "Nats", "kafka": "Kafka"}
 MOST_GROWTH = 1.25
@@ -45,14 +45,6 @@ def build(role, database, kind, address, name, on_settle=None):
     else:
         app.consumer("benchmark").handler(handle).batch(64).source(broker.queue(name)).settle(on_settle).build()
     return app
-
-
-def peak_mebibytes():
-    # Linux lets a child inherit ru_maxrss from its parent, which would hide the worker's own figure.
-    if sys.platform == "linux":
-        with open("/proc/self/status") as status:
-            return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 2**10
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def work(role, count, *place):
