@@ -1,13 +1,13 @@
 """The limit for one transaction a step: the same writes on the bare driver, with no ORM."""
 
 import json
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 
-from tests.benchmarks.workload import STEPS, libpq, options, report, scratch_database
+from tests.benchmarks.trial import options, trial
+from tests.benchmarks.workload import STEPS, libpq
 
 SCHEMA = """
 CREATE TABLE orders (id int PRIMARY KEY, steps int NOT NULL, version int NOT NULL);
@@ -47,16 +47,17 @@ def drain(dsn: str) -> None:
 
 
 def main() -> None:
-    args = options(concurrency=4)
-    with scratch_database(args.url) as url:
-        with psycopg.connect(libpq(url)) as connection:
+    args = options(concurrency=4, workloads=["integers"]).parse_args()
+    with trial(args) as run:
+        with psycopg.connect(libpq(run.direct)) as connection:
             connection.execute(SCHEMA)
             starters = [(uuid.uuid4(), json.dumps({"order_id": n})) for n in range(args.sagas)]
             connection.cursor().executemany("INSERT INTO outbox (message_id, body) VALUES (%s, %s)", starters)
-        started = time.perf_counter()
+        run.start()
         with ThreadPoolExecutor(args.concurrency) as pool:
-            list(pool.map(drain, [libpq(url)] * args.concurrency))
-        report("floor", url, args.sagas, time.perf_counter() - started)
+            list(pool.map(drain, [libpq(run.url)] * args.concurrency))
+        run.stop()
+        run.report("floor")
 
 
 if __name__ == "__main__":

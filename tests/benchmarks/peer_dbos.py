@@ -9,46 +9,35 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from dbos import DBOS, SQLAlchemyDatasource
-from sqlalchemy import URL, create_engine
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+from sqlalchemy import create_engine
 
-from tests.benchmarks.workload import PAUSE, STEPS, libpq, options, report, scratch_database
-
-SAVE = "INSERT INTO orders VALUES (%s, 1) ON CONFLICT (id) DO UPDATE SET steps = orders.steps + 1"
+from tests.benchmarks.trial import Trial, options, trial
+from tests.benchmarks.workload import PAUSE, STEPS, libpq
 
 
-class Base(DeclarativeBase):
-    pass
-
-
-class Order(Base):
-    __tablename__ = "orders"
-    id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
-    steps: Mapped[int]
-
-
-def transaction_step(url: URL, concurrency: int) -> Callable[[int], None]:
-    database = SQLAlchemyDatasource.create(libpq(url), engine=create_engine(url, pool_size=concurrency))
+def transaction_step(run: Trial, Order: type, concurrency: int) -> Callable[..., None]:
+    database = SQLAlchemyDatasource.create(libpq(run.url), engine=create_engine(run.url, pool_size=concurrency))
 
     @database.transaction(isolation_level="READ COMMITTED")
-    def step(order_id: int) -> None:
+    def step(message) -> None:
         session = database.sql_session()
-        order = session.get(Order, order_id)
+        order = session.get(Order, message.order_id)
         if order is None:
-            order = Order(id=order_id, steps=0)
+            order = Order(**run.workload.new_order_fields(message))
             session.add(order)
-        order.steps += 1
+        run.workload.take_step(order, message, lambda: session)
 
     return step
 
 
-def plain_step(url: URL, concurrency: int) -> Callable[[int], None]:
-    engine = create_engine(url, pool_size=concurrency, isolation_level="AUTOCOMMIT")
+def plain_step(run: Trial, Order: type, concurrency: int) -> Callable[..., None]:
+    engine = create_engine(run.url, pool_size=concurrency, isolation_level="AUTOCOMMIT")
+    save = run.workload.SAVE.removesuffix(" RETURNING steps")
 
     @DBOS.step()
-    def step(order_id: int) -> None:
+    def step(message) -> None:
         with engine.connect() as connection:
-            connection.exec_driver_sql(SAVE, (order_id,))
+            connection.exec_driver_sql(save, run.workload.save_parameters(message)).close()
 
     return step
 
@@ -56,38 +45,43 @@ def plain_step(url: URL, concurrency: int) -> Callable[[int], None]:
 MODES = {"transaction": transaction_step, "step": plain_step}
 
 
-def time_one(saga: Callable[[int], None], order_id: int) -> float:
+def time_one(saga: Callable[[str], None], body: str) -> float:
     """A direct call, on this thread: it has no worker to wake."""
     time.sleep(PAUSE)
     started = time.perf_counter()
-    saga(order_id)
+    saga(body)
     return time.perf_counter() - started
 
 
 def main() -> None:
-    args = options(concurrency=8, modes=list(MODES))
-    with scratch_database(args.url) as url:
+    parser = options(concurrency=8, modes=list(MODES))
+    parser.add_argument("--latency", action="store_true", help="time single sagas")
+    args = parser.parse_args()
+    with trial(args) as run:
+        Order = run.workload.map_order()
+        run.create_tables()
         # A plain engine skips the ping that DBOS's own makes on each checkout.
-        engine = create_engine(url, pool_size=args.concurrency + 4)
-        Base.metadata.create_all(engine)
-        database = {"system_database_url": libpq(url), "system_database_engine": engine}
+        engine = create_engine(run.url, pool_size=args.concurrency + 4)
+        database = {"system_database_url": libpq(run.url), "system_database_engine": engine}
         DBOS(config={"name": "bench", "log_level": "ERROR", **database})
-        step = MODES[args.mode](url, args.concurrency)
+        step = MODES[args.mode](run, Order, args.concurrency)
 
         @DBOS.workflow()
-        def saga(order_id: int) -> None:
+        def saga(body: str) -> None:
+            message = run.workload.Step.model_validate_json(body)
             for _ in range(STEPS):
-                step(order_id)
+                step(message)
 
         DBOS.launch()
+        bodies, latencies = run.workload.first_bodies(args.sagas), None
         if args.latency:
-            seconds = [time_one(saga, order_id) for order_id in range(args.sagas)]
+            latencies = [time_one(saga, body) for body in bodies]
         else:
-            started = time.perf_counter()
+            run.start()
             with ThreadPoolExecutor(args.concurrency) as pool:
-                list(pool.map(saga, range(args.sagas)))
-            seconds = time.perf_counter() - started
-        report(f"dbos {args.mode}", url, args.sagas, seconds)
+                list(pool.map(saga, bodies))
+            run.stop()
+        run.report(f"dbos {args.mode}", latencies)
         DBOS.destroy()
 
 

@@ -4,24 +4,27 @@ It has no inbox and no version check, so it does less than the others: a redeliv
 """
 
 import asyncio
+import itertools
+import re
 import time
 
 import asyncpg
 import uvloop
 from pgqueuer import AsyncpgDriver, Job, Queries, QueueManager
 
-from tests.benchmarks.workload import PAUSE, STEPS, libpq, options, report, scratch_database
+from tests.benchmarks.trial import Trial, options, trial
+from tests.benchmarks.workload import PAUSE, STEPS, libpq
 
-SAVE = "INSERT INTO orders VALUES ($1, 1) ON CONFLICT (id) DO UPDATE SET steps = orders.steps + 1 RETURNING steps"
 
-
-async def run(dsn: str, sagas: int, concurrency: int, latency: bool) -> float | list[float]:
+async def work(run: Trial, concurrency: int, latency: bool) -> list[float] | None:
+    dsn, sagas, workload, numbers = libpq(run.url), run.sagas, run.workload, itertools.count(1)
+    save = re.sub("%s", lambda _: f"${next(numbers)}", workload.SAVE)
+    bodies = [body.encode() for body in workload.first_bodies(sagas)]
     own = await asyncpg.connect(dsn)
     queries = Queries(AsyncpgDriver(own))
     await queries.install()
-    await own.execute("CREATE TABLE orders (id int PRIMARY KEY, steps int NOT NULL)")
     if not latency:
-        await queries.enqueue(["step"] * sagas, [str(n).encode() for n in range(sagas)], [0] * sagas)
+        await queries.enqueue(["step"] * sagas, bodies, [0] * sagas)
     manager = QueueManager(queries)
     finished: list[float] = []
     sent: list[float] = []
@@ -31,28 +34,30 @@ async def run(dsn: str, sagas: int, concurrency: int, latency: bool) -> float | 
 
         @manager.entrypoint("step")
         async def step(job: Job) -> None:
+            message = workload.Step.model_validate_json(job.payload)
             async with pool.acquire() as connection, connection.transaction():
-                steps = await connection.fetchval(SAVE, int(job.payload))
+                steps = await connection.fetchval(save, *workload.save_parameters(message))
                 if steps < STEPS:
                     await Queries(AsyncpgDriver(connection)).enqueue("step", job.payload)
             if steps == STEPS:
                 finished.append(time.perf_counter())
                 ended.release()
                 if len(finished) == sagas:
+                    run.stop()
                     manager.shutdown.set()
 
         async def send_one_by_one() -> None:
-            for order_id in range(sagas if latency else 0):
+            for body in bodies if latency else ():
                 await asyncio.sleep(PAUSE)
                 async with pool.acquire() as connection:
-                    await Queries(AsyncpgDriver(connection)).enqueue("step", str(order_id).encode())
+                    await Queries(AsyncpgDriver(connection)).enqueue("step", body)
                     sent.append(time.perf_counter())
                 await ended.acquire()
 
-        started = time.perf_counter()
+        run.start()
         await asyncio.gather(manager.run(batch_size=100), send_one_by_one())
     await own.close()
-    return [end - start for start, end in zip(sent, finished, strict=True)] if latency else finished[-1] - started
+    return [end - start for start, end in zip(sent, finished, strict=True)] if latency else None
 
 
 async def skip_reset(connection: asyncpg.Connection) -> None:
@@ -60,10 +65,13 @@ async def skip_reset(connection: asyncpg.Connection) -> None:
 
 
 def main() -> None:
-    args = options(concurrency=8)
-    with scratch_database(args.url) as url:
-        seconds = uvloop.run(run(libpq(url), args.sagas, args.concurrency, args.latency))
-        report("pgqueuer", url, args.sagas, seconds)
+    parser = options(concurrency=8)
+    parser.add_argument("--latency", action="store_true", help="time single sagas on an idle worker")
+    args = parser.parse_args()
+    with trial(args) as run:
+        run.workload.map_order()
+        run.create_tables()
+        run.report("pgqueuer", uvloop.run(work(run, args.concurrency, args.latency)))
 
 
 if __name__ == "__main__":

@@ -12,10 +12,14 @@ import psycopg
 from sqlalchemy import Engine, event
 
 from relayer_sagas import Relayer
-from tests.benchmarks.product import Steps, every, start
+from tests.benchmarks.application import Application
+from tests.benchmarks.integers import Integers
+from tests.benchmarks.product import every
 from tests.benchmarks.workload import STEPS, libpq, report, scratch_database
 
 HOT_MESSAGES = 2000
+APPLICATION = Application(Integers())
+Steps, start = APPLICATION.Steps, APPLICATION.start
 
 
 class Counting(Steps):
@@ -109,6 +113,7 @@ def imports(url, args):
         timed = f"import time; t = time.perf_counter(); {code}; print(time.perf_counter() - t)"
         return float(subprocess.check_output([sys.executable, "-c", timed])) * 1000
 
+    milliseconds("import relayer_sagas")  # compiles whatever has no bytecode yet
     ours = milliseconds("import relayer_sagas")
     theirs = milliseconds("import sqlalchemy.orm; from pydantic import BaseModel")
     print(json.dumps({"import_ms": round(ours), "dependencies_ms": round(theirs)}))

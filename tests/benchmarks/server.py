@@ -7,7 +7,7 @@ import psycopg
 
 from tests.benchmarks.workload import libpq
 
-# Negative keys, so that the audit can tell these from the run's own sagas.
+# Negative keys, so that these stay apart from the run's own sagas.
 BALLAST = (
     """INSERT INTO orders (id, steps, saga_status) SELECT -n, 4, 'completed' FROM generate_series(1, %(rows)s) AS n""",
     """INSERT INTO relayer_inbox (message_id, scope, consumer, received_at)
