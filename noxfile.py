@@ -22,7 +22,7 @@ EXTRAS = {
 PARALLEL = ("-n", "4")  # many tests wait on servers and processes, so this suits even two cores
 DATABASE_TESTS = (*PARALLEL, "-m", "database and not campaign")
 
-nox.options.sessions = ["tests", "sqlalchemy20", "lint", "docs"]
+nox.options.sessions = ["tests", "plain_orm", "sqlalchemy20", "lint", "docs"]
 nox.options.error_on_missing_interpreters = True
 
 
@@ -38,6 +38,14 @@ def sqlalchemy20(session):
     """Run the database tests on SQLAlchemy 2.0."""
     session.install("-e", ".[dev]", "sqlalchemy<2.1")
     session.run("pytest", *DATABASE_TESTS, *session.posargs)
+
+
+@nox.session
+def plain_orm(session):
+    """Run the saga and batch tests on PostgreSQL with the fast paths off."""
+    session.install("-e", ".[dev]")
+    chosen = ("-k", "not sqlite", "tests/sagas", "tests/delivery/test_batches.py")
+    session.run("pytest", *DATABASE_TESTS, *chosen, *session.posargs, env={"RELAYER_FAST_PATHS": "0"})
 
 
 @nox.session

@@ -1,4 +1,4 @@
-"""Races between deliveries. Each application stands for a process, so no gate is between them."""
+"""Races between deliveries. Each application stands for a process, so they share no key locks."""
 
 from contextlib import suppress
 

@@ -241,7 +241,9 @@ def test_within_one_relayer_a_key_runs_one_at_a_time_and_its_gate_is_freed(postg
         shop(message, ctx)
 
     def watch():
-        wait_until(lambda: calls and [len(queue) for queue in list(queues.values())] == [3], what="three at the gate")
+        wait_until(
+            lambda: calls and [len(queue) for queue in list(queues.values())] == [3], what="three at the key lock"
+        )
         deliver("other", key="8")
         inside = len(calls)
         released.set()

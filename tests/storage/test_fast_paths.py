@@ -5,9 +5,10 @@ from decimal import Decimal
 from uuid import UUID
 
 import pytest
+import sqlalchemy
 from pydantic import BaseModel
 from sqlalchemy import JSON, DateTime, Numeric, String, TypeDecorator, event, func, inspect
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, reconstructor
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, reconstructor
 
 from relayer_sagas import Envelope, Outcome, Saga, SagaState, SagaStatus, message
 from tests.delivery.accounts import Account, Act, Ledger
@@ -206,3 +207,23 @@ def test_a_saga_that_keeps_conflicting_is_locked_first_until_it_cools(postgres_a
     assert [attempts("race") for _ in range(6)] == [[False, True]] * 5 + [[True]]
     assert [attempts("add") for _ in range(40)][-1] == [False]
     assert postgres_app.sagas.get(Account, 1).total == 47
+
+
+@pytest.mark.parametrize(
+    ("setting", "version", "orm_calls"),
+    [("1", "2.1.0", []), ("0", "2.1.0", ["load", "flush"]), ("1", "2.2.0", ["load", "flush"])],
+    ids=["on", "turned off", "untested SQLAlchemy"],
+)
+def test_the_orm_does_the_work_when_the_fast_paths_are_off(postgres_apps, monkeypatch, setting, version, orm_calls):
+    monkeypatch.setenv("RELAYER_FAST_PATHS", setting)
+    monkeypatch.setattr(sqlalchemy, "__version__", version)
+    app, calls = postgres_apps(), []
+    touch = serve(app, Plain, lambda row, ctx: None)
+    touch()
+    # Not listeners, which would turn them off too.
+    for name, method in {"load": "_execute_internal", "flush": "_flush"}.items():
+        real = getattr(Session, method)
+        monkeypatch.setattr(Session, method, lambda *a, name=name, real=real, **k: calls.append(name) or real(*a, **k))
+    touch(word="again")
+    assert calls == orm_calls
+    assert app.sagas.get(Plain, 1).word == "again"

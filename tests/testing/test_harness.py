@@ -352,3 +352,24 @@ def test_an_async_application_is_explored_on_postgresql_from_an_async_test(postg
     seen, url = set(), with_parts(postgres_url, drivername=f"postgresql+{driver}")
     report = asyncio.run(test())
     assert report.exhaustive and seen == {"completed", "rejected"}, report
+
+
+def test_what_was_taken_from_the_application_before_a_harness_follows_it_in_and_out(sqlite_url):
+    app, seen = Relayer(sqlite_url), []
+
+    def note(event: OrderPlaced, ctx):
+        seen.append(ctx.session.bind.url)
+        ctx.dead_letter("noted")
+
+    pipeline, letters = app.consumer("notes").handler(note).build(), app.dead_letters
+    app.create_tables()
+    with Harness(app):
+        pipeline.deliver(Envelope.of(OrderPlaced()))
+        inner = app.consumer("inner").handler(note).build()
+        assert (len(letters.find()), seen) == (1, [app.engine.url])
+    assert letters.find() == []
+    pipeline.deliver(Envelope.of(OrderPlaced()))
+    assert seen[1] == app.engine.url != seen[0]
+    with pytest.raises(ConfigurationError, match="built inside a harness"):
+        inner.deliver(Envelope.of(OrderPlaced()))
+    app.close()

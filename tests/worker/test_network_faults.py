@@ -151,7 +151,7 @@ def test_silence_while_a_connection_is_being_set_up_is_noticed(notebook, proxy, 
     silenced = Event()
 
     def silence_the_new_connection(*_):
-        if armed and "relayer-lane" in running_as():
+        if armed and "relayer-executor" in running_as():
             armed.clear()
             proxy.silence()
             silenced.set()

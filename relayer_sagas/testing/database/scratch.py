@@ -201,7 +201,7 @@ def readdress(database: Database, connection: Connection, type: str, consumer: s
     """Give the waiting messages of one type to another consumer. What a saga sent to itself stays its own."""
     outbox = database.tables.outbox
     chosen = (outbox.c.type == type, outbox.c.timeout.is_(None), outbox.c.undo.is_(None))
-    connection.execute(update(outbox).where(*chosen).values(consumer=consumer, saga_id=None))
+    connection.execute(update(outbox).where(*chosen).values(consumer=consumer, subject=None))
 
 
 @cache

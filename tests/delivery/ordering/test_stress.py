@@ -12,7 +12,7 @@ from tests.support.apps import together
 from tests.support.processes import wait_until
 
 KEYS, MESSAGES, WORKERS = 6, 40, 3
-FATES = ["apply"] * 10 + ["retry", "retry", "replay", "bury", "discard", "postpone"]
+FATES = ["apply"] * 10 + ["retry", "retry", "replay", "dead", "discard", "postpone"]
 TICK = timedelta(milliseconds=20)
 
 
@@ -29,7 +29,7 @@ def test_racing_workers_senders_and_operators_keep_order_and_lose_no_wake_up(pos
         match fates[name]:
             case "retry":
                 ctx.retry(after=timedelta(0))
-            case "replay" | "bury":
+            case "replay" | "dead":
                 ctx.dead_letter(fates[name])
             case "discard":
                 ctx.discard("fate")
@@ -66,7 +66,7 @@ def test_racing_workers_senders_and_operators_keep_order_and_lose_no_wake_up(pos
         together(operate, *(partial(send, key) for key in range(KEYS)))
 
     for key, numbers in posted(app).items():
-        kept = [number for number in range(MESSAGES) if fates[key, number] not in ("bury", "discard")]
+        kept = [number for number in range(MESSAGES) if fates[key, number] not in ("dead", "discard")]
         assert sorted(numbers) == kept
         in_line = [number for number in numbers if fates[key, number] != "postpone"]
         assert in_line == sorted(in_line)

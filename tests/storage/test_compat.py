@@ -1,0 +1,145 @@
+"""Each private name of SQLAlchemy's that the library relies on does what it did, in the installed version."""
+
+import ast
+from pathlib import Path
+
+import pytest
+from sqlalchemy import Integer, Text, create_engine, event, inspect, make_url, select, text
+from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.orm import Session
+
+from relayer_sagas.storage import compat
+from tests.delivery.accounts import Account
+
+pytestmark = pytest.mark.database  # so that they run on every version of SQLAlchemy
+
+
+@pytest.fixture
+def engine(sqlite_url):
+    engine = create_engine(sqlite_url, pool_size=3, max_overflow=2)
+    Account.metadata.create_all(engine)
+    yield engine
+    engine.dispose()
+
+
+def test_every_member_has_a_test_here():
+    members = [each.name for each in ast.parse(Path(compat.__file__).read_text()).body if hasattr(each, "name")]
+    assert [name for name in members if f"compat.{name}" not in Path(__file__).read_text()] == []
+
+
+def test_commits_and_rollbacks_pass_through_the_connection(engine):
+    seen = []
+
+    class Noting(compat.InterceptedConnection):
+        def around_commit(self, commit):
+            seen.append("commit")
+            commit()
+
+        def around_rollback(self, roll_back):
+            seen.append("rollback")
+            roll_back()
+
+    with Noting(engine) as connection:
+        for end in (connection.commit, connection.rollback):
+            connection.execute(text("SELECT 1"))
+            end()
+    assert seen == ["commit", "rollback"]
+
+
+def test_the_drivers_connection_is_reached_and_rolled_back(engine):
+    with engine.connect() as connection:
+        connection.execute(text("DELETE FROM accounts"))
+        driver = compat.driver_of(connection)
+        assert driver.in_transaction
+        compat.roll_back_driver(connection)
+        assert not driver.in_transaction
+        connection.invalidate()
+        assert compat.driver_of(connection) is None
+
+
+def test_autocommit_is_seen_however_it_was_set(engine):
+    engines = [engine, engine.execution_options(isolation_level="AUTOCOMMIT")]
+    engines.append(create_engine(engine.url, isolation_level="AUTOCOMMIT"))
+    assert [compat.engine_is_autocommit(each) for each in engines] == [False, True, True]
+    for each, expected in zip(engines, [False, True, True], strict=True):
+        with each.connect() as connection:
+            assert compat.is_autocommit(connection) is expected
+        each.dispose()
+
+
+def test_a_pools_capacity_is_known(engine):
+    assert compat.pool_capacity(engine.pool) == 5
+    assert compat.pool_capacity(create_engine(engine.url, max_overflow=-1).pool) is None
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_transaction_is_known_to_be_committing_and_to_have_committed(engine, nested):
+    seen = []
+    with Session(engine) as session:
+        transaction = session.begin_nested() if nested else compat.autobegin(session)
+
+        def look(*_):
+            seen.append((compat.is_committing(transaction), compat.has_committed(transaction)))
+
+        event.listen(session, "before_commit", look)
+        event.listen(session, "after_commit", look)
+        look()
+        transaction.commit()
+    assert seen == [(False, False), (True, False), (True, True)]
+
+
+def test_a_sessions_binds_are_listed(engine):
+    assert list(compat.binds_of(Session(engine))) == []
+    assert set(compat.binds_of(Session(binds={Account: engine}))) == {engine}
+
+
+def test_an_object_is_seen_as_deleted_and_is_expunged_alone(engine):
+    with Session(engine) as session:
+        session.add_all([gone := Account(id=1), kept := Account(id=2)])
+        session.flush()
+        session.delete(gone)
+        assert [compat.is_marked_deleted(session, inspect(each)) for each in (gone, kept)] == [True, False]
+        compat.expunge_only(session, [inspect(gone)])
+        assert list(session) == [kept]
+
+
+def test_a_types_variants_and_a_statements_kind_are_read():
+    assert compat.variants_of(Integer().with_variant(other := Text(), "sqlite")) == {"sqlite": other}
+    statements = (select(Account), select(Account.__table__), text("SELECT 1"))
+    assert [compat.is_orm_statement(each) for each in statements] == [True, False, False]
+
+
+def test_an_async_engine_is_found_from_its_sync_one():
+    engine = create_async_engine("sqlite+aiosqlite://")
+    assert compat.async_engine_of(engine.sync_engine) is engine
+
+
+@pytest.mark.direct_connection
+@pytest.mark.parametrize("api", ["async"])
+def test_asyncpg_names_no_statement_until_it_may_again(postgres_apps, postgres_url):
+    app = postgres_apps(make_url(postgres_url).set(drivername="postgresql+asyncpg"))
+
+    def named_after_each(session):
+        connection, count = (
+            session.connection(),
+            "SELECT count(*) FROM pg_prepared_statements WHERE statement = 'SELECT {}'",
+        )
+        undo = compat.stop_naming_statements(connection.connection.dbapi_connection)
+        connection.exec_driver_sql("SELECT 41")
+        undo()
+        connection.exec_driver_sql("SELECT 42")
+        return [connection.exec_driver_sql(count.format(n)).scalar() for n in (41, 42)]
+
+    with app.session() as session:
+        assert app.run_sync(session, named_after_each) == [0, 1]
+
+
+def test_what_one_engine_compiled_serves_the_next(engine):
+    event.listen(engine, "do_execute", lambda *_: heard.append(None))
+    heard, hits, second = [], [], create_engine(engine.url)
+    for each in (engine, second):
+        with each.connect() as connection:
+            hits.append(connection.execute(select(Account.id)).context.cache_hit.name)
+        compat.give_compiled(second, compat.take_compiled(engine))
+    second.dispose()
+    assert (hits, len(heard)) == (["CACHE_MISS", "CACHE_HIT"], 1)
