@@ -4,6 +4,7 @@ The public API is what this module exports, with `relayer_sagas.testing`, `.migr
 and the brokers in `.transports`. Every other module is internal.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -93,6 +94,10 @@ __all__ = [
     "current_saga",
     "message",
 ]
+
+# Pickles of the first release name these classes by the modules that they were in.
+for _old, _member in {"envelope": Envelope, "errors": RelayerError, "hooks": HookFailure, "outcomes": Outcome}.items():
+    sys.modules[f"{__name__}.{_old}"] = sys.modules[_member.__module__]
 
 if not TYPE_CHECKING:
 

@@ -103,7 +103,7 @@ class BaseBuilder(Generic[SagaT, ContextT]):
         wiring.registry.unbuilt.pop(self, None)
         bind(spec_of(draft, wiring.environment.runtime), wiring)
         self._is_built = True
-        return NamedRunner(draft.name, lambda: wiring_of(app).registry)
+        return NamedRunner(draft.name, app)
 
     def _open_draft(self) -> Draft:
         if self._is_built:

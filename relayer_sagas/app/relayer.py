@@ -17,14 +17,12 @@ from relayer_sagas.delivery.dead_letters import DeadLetters
 from relayer_sagas.delivery.environment import Environment
 from relayer_sagas.delivery.hooks import EnvelopeHook, HookFailure
 from relayer_sagas.delivery.key_locks import KeyLocks
-from relayer_sagas.delivery.registry import Registry
 from relayer_sagas.delivery.send import sending
 from relayer_sagas.delivery.send.router import Router
 from relayer_sagas.delivery.signals import Signals
 from relayer_sagas.messages.serializer import Serializer
 from relayer_sagas.messages.upcasting import Upcaster
 from relayer_sagas.sagas.access import Sagas
-from relayer_sagas.sagas.catalog import SagaCatalog
 from relayer_sagas.sagas.stores import StateStores
 from relayer_sagas.storage import schema
 from relayer_sagas.storage.database import Database
@@ -131,13 +129,7 @@ class BaseRelayer(HasWiring):
         """Publish a message type, or a union, to `broker.topic(...)`: through the outbox, in order for each key."""
         from relayer_sagas.transports.routes import add_route
 
-        add_route(self._registry(), messages, topic, hooks, on_hook_failure)
-
-    def _registry(self) -> Registry:
-        return self._wiring.registry
-
-    def _catalog(self) -> SagaCatalog:
-        return self._wiring.catalog
+        add_route(self._wiring.registry, messages, topic, hooks, on_hook_failure)
 
     def _create_tables(self) -> None:
         database = self._wiring.database
@@ -162,8 +154,8 @@ class Relayer(BaseRelayer):
         inbox_retention: timedelta = INBOX_RETENTION,
     ) -> None:
         super().__init__(bind, Runtime(), Context, schema, max_body_size, max_headers_size, inbox_retention)
-        self.sagas = Sagas(self._catalog)
-        self.dead_letters = DeadLetters(self._registry)
+        self.sagas = Sagas(self)
+        self.dead_letters = DeadLetters(self)
 
     @property
     def engine(self) -> Engine:
@@ -179,7 +171,7 @@ class Relayer(BaseRelayer):
 
     def run_until_idle(self) -> int:
         """Handle everything that is due, on this thread, without waiting. Returns the number of attempts."""
-        return drain(self._registry())
+        return drain(self._wiring.registry)
 
     def worker(
         self,
@@ -194,9 +186,7 @@ class Relayer(BaseRelayer):
 
         `lease` is how long a dead worker's claims last. `stop_timeout` is how long a stop waits for running handlers.
         """
-        return Worker(
-            Supervisor(self._registry, Settings.of(concurrency, consumers, lease, poll_interval, stop_timeout))
-        )
+        return Worker(Supervisor(self, Settings.of(concurrency, consumers, lease, poll_interval, stop_timeout)))
 
     def close(self) -> None:
         """Close the connections of an engine that was made from a URL. Using the application opens new ones."""

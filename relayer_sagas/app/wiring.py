@@ -43,12 +43,24 @@ class Wiring:
     def database(self) -> Database:
         return self.environment.database
 
+    def __registry__(self) -> Registry:
+        return self.registry
+
+    def __catalog__(self) -> SagaCatalog:
+        return self.catalog
+
 
 class HasWiring:
     """The base of an application. Its wiring is all of its state, and the test kit swaps it for another."""
 
     def __init__(self, wiring: Wiring) -> None:
         self._wiring = wiring
+
+    def __registry__(self) -> Registry:
+        return self._wiring.registry
+
+    def __catalog__(self) -> SagaCatalog:
+        return self._wiring.catalog
 
 
 def wiring_of(app: HasWiring) -> Wiring:
@@ -60,8 +72,8 @@ def rewire(app: HasWiring, wiring: Wiring) -> None:
     app._wiring = wiring  # noqa: SLF001
 
 
-def bind(given: ConsumerSpec, wiring: Wiring) -> None:
-    """Register a consumer. Nothing is registered unless everything is in order."""
+def bind(given: ConsumerSpec, wiring: Wiring, *, is_checked: bool = False) -> None:
+    """Register a consumer. Nothing is registered unless everything is in order, or `is_checked` by an earlier bind."""
     spec, registry, catalog, router = wiring.adapt(given), wiring.registry, wiring.catalog, wiring.environment.router
     if spec.name in registry.processors:
         raise ConfigurationError(f"There is already a consumer named {spec.name!r}. Give this one another name.")
@@ -74,15 +86,16 @@ def bind(given: ConsumerSpec, wiring: Wiring) -> None:
     repositories: list[StateRepository] = [*sagas, *_bind_saga_hooks(consumer, spec, catalog)]
     consumer.first_stateful = next(iter(repositories), None)
     stores = [each.store for each in repositories]
-    checks.check_sagas(catalog, spec.name, [each.definition for each in sagas], spec.keeps_history)
-    checks.check_stores(catalog, stores)
+    if not is_checked:
+        checks.check_sagas(catalog, spec.name, [each.definition for each in sagas], spec.keeps_history)
+        checks.check_stores(catalog, stores)
     runner = Runner(consumer)
-    services = _sources(registry, runner, spec.sources)
+    services = _sources(registry, runner, given.sources)
     router.learn(*(binding.kind for binding in consumer.bindings.values()))
 
     wiring.specs.append(given)
     registry.consumers[spec.name] = consumer
-    registry.add(runner, services)
+    registry.add(runner, services if spec.sources else ())
     for store in stores:
         catalog.add_store(spec.name, store)
     for saga in sagas:

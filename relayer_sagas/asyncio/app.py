@@ -17,10 +17,10 @@ from relayer_sagas.asyncio.worker import AsyncWorker
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery.dead_letters import DeadLetters
 from relayer_sagas.delivery.pipeline import NamedRunner
-from relayer_sagas.delivery.registry import Registry
+from relayer_sagas.delivery.registry import HasRegistry
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.sagas.access import Sagas
-from relayer_sagas.sagas.catalog import SagaCatalog
+from relayer_sagas.sagas.catalog import HasCatalog
 from relayer_sagas.storage.compat import async_engine_of
 from relayer_sagas.worker.drain import drain
 from relayer_sagas.worker.settings import Settings
@@ -41,7 +41,7 @@ def awaited(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[An
 
 
 class AsyncSagas:
-    def __init__(self, app: Callable[[], SagaCatalog]) -> None:
+    def __init__(self, app: HasCatalog) -> None:
         self._sync = Sagas(app)
 
     async def get(self, state: type[T], key: object, *, tenant: str | None = None) -> T | None:
@@ -59,7 +59,7 @@ class AsyncSagas:
 
 
 class AsyncDeadLetters:
-    def __init__(self, app: Callable[[], Registry]) -> None:
+    def __init__(self, app: HasRegistry) -> None:
         self._sync = DeadLetters(app)
 
     find = awaited(DeadLetters.find)
@@ -108,8 +108,8 @@ class AsyncRelayer(BaseRelayer):
         super().__init__(
             _sync_bind(bind), runtime, AsyncContext, schema, max_body_size, max_headers_size, inbox_retention
         )
-        self.sagas = AsyncSagas(self._catalog)
-        self.dead_letters = AsyncDeadLetters(self._registry)
+        self.sagas = AsyncSagas(self)
+        self.dead_letters = AsyncDeadLetters(self)
 
     @property
     def engine(self) -> AsyncEngine:
@@ -128,7 +128,7 @@ class AsyncRelayer(BaseRelayer):
 
     async def run_until_idle(self) -> int:
         """Handle everything that is due, on this task, without waiting. Returns the number of attempts."""
-        return await bridge(drain, self._registry())
+        return await bridge(drain, self._wiring.registry)
 
     def worker(
         self,
@@ -140,9 +140,7 @@ class AsyncRelayer(BaseRelayer):
         stop_timeout: timedelta = Settings.STOP_TIMEOUT,
     ) -> AsyncWorker:
         """As `Relayer.worker`, with tasks for threads."""
-        return AsyncWorker(
-            Supervisor(self._registry, Settings.of(concurrency, consumers, lease, poll_interval, stop_timeout))
-        )
+        return AsyncWorker(Supervisor(self, Settings.of(concurrency, consumers, lease, poll_interval, stop_timeout)))
 
     async def close(self) -> None:
         """Close the connections of an engine that was made from a URL. Await it before the event loop ends."""

@@ -8,17 +8,15 @@ from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
-import sqlalchemy.util
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 from sqlalchemy.util import greenlet_spawn
 
 from relayer_sagas.base.errors import DeliveryError
 from relayer_sagas.base.runtime import Event, Job, Limit, Runtime, Scope, name_of
+from relayer_sagas.storage.compat import wait_for
 
 T = TypeVar("T")
-
-wait: Callable[[Awaitable[Any]], Any] = getattr(sqlalchemy.util, "await_", None) or sqlalchemy.util.await_only
 
 
 async def bridge(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -36,7 +34,7 @@ class AsyncRuntime(Runtime):
         result = function(*args)
         if result is None or not inspect.isawaitable(result):
             return result
-        return wait(result if limit is None else _limited(result, limit))
+        return wait_for(result if limit is None else _limited(result, limit))
 
     def wrap(self, middleware: Callable[..., Any], *args: Any, inner: Callable[[], None], limit: Limit) -> None:
         calls = []
@@ -59,7 +57,7 @@ class AsyncRuntime(Runtime):
         return _Event()
 
     def sleep(self, seconds: float) -> None:
-        wait(asyncio.sleep(seconds))
+        wait_for(asyncio.sleep(seconds))
 
     def spawn(self, function: Callable[[], None], name: str) -> Job:
         return _Job(asyncio.create_task(bridge(function), name=name))
@@ -107,7 +105,7 @@ def _run_in(context: contextvars.Context, function: Callable[[], Any]) -> Any:
         except BaseException as error:  # carried out as a value: SystemExit in a task would end the whole loop
             return None, error
 
-    result, error = wait(asyncio.create_task(run(), context=context))
+    result, error = wait_for(asyncio.create_task(run(), context=context))
     if error is not None:
         raise error
     return result
@@ -139,7 +137,7 @@ class _Event:
         alarm = None if timeout is None else self._loop.call_later(timeout, _resolve, waiter)
         try:
             if not self._is_set:
-                wait(waiter)
+                wait_for(waiter)
         finally:
             self._waiters.discard(waiter)
             if alarm:
@@ -164,4 +162,4 @@ class _Job:
         return not self.task.done()
 
     def join(self, timeout: float | None = None) -> None:
-        wait(asyncio.wait([self.task], timeout=timeout))
+        wait_for(asyncio.wait([self.task], timeout=timeout))

@@ -103,7 +103,7 @@ class _Single:
         self._is_draining = False
 
     def serve(self, app: BaseRelayer) -> None:
-        supervisor = Supervisor(lambda: wiring_of(app).registry, self._settings)
+        supervisor = Supervisor(app, self._settings)
         _on_stop_signal(supervisor.stop, is_async=supervisor.runtime.is_async)
         supervisor.start()
         self._supervisor = supervisor

@@ -54,31 +54,25 @@ class Attempt:
         self._admissions = self._admit()
         admitted = (row for row, how in zip(self._rows, self._admissions, strict=True) if how is Admission.ADMITTED)
         self._deliveries = [consumer.open(row, unit) for row in admitted]
-        for group in batches.rounds(consumer, unit, self._deliveries):
-            for delivery in group:
-                self.culprit = delivery.row
-                # 2. Decode
-                delivery.message = consumer.decode(delivery.row)
-                # 3. Dispatch
-                with telemetry.dispatching(delivery.row):
-                    dispatch(consumer, delivery)
-                if delivery.used_session and delivery is not group[-1]:
-                    unit.write()  # so that the next sees its work as if it had committed
-                    unit.forget()
+        for delivery in batches.in_turn(consumer, unit, self._deliveries):
+            self.culprit = delivery.row
+            # 2. Decode
+            delivery.message = consumer.decode(delivery.row)
+            # 3. Dispatch
+            with telemetry.dispatching(delivery.row):
+                dispatch(consumer, delivery)
             self.culprit = None
-            # 4. Flush
-            unit.write()
-        # 5. Commit
+        # 4. Flush, and 5. Commit
         return unit.commit()
 
     def _admit(self) -> list[Admission]:
         unit, rows, row = self._unit, self._rows, self._rows[0]
         if self._consumer.runs_outside(row):
             return self._reserve(row)
-        if len(rows) == 1 and row.saga_id is not None and not unit.locks_states:
+        if len(rows) == 1 and row.saga_id is not None and not unit.locks_states and not unit.is_observed:
             stateful = self._consumer.loads_first(row)
             if located := stateful and stateful.locate(row.saga_id):
-                return unit.admit(rows, Preload(unit.session, *located))
+                return unit.admit(rows, Preload(*located))
         return unit.admit(rows)
 
     def _reserve(self, row: QueuedMessage) -> list[Admission]:

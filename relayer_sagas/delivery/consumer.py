@@ -105,7 +105,7 @@ class Consumer:
         binding, settings = self.bindings.get(row.envelope.type), self.settings
         if not (binding and binding.stateful and binding.stateful.is_keyed):
             return None
-        if settings.hooks or settings.middleware or self.environment.session_setups:
+        if settings.hooks or settings.middleware:
             return None
         return binding.stateful if binding.dispatchers[0] is binding.saga else None
 

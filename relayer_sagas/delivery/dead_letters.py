@@ -1,7 +1,7 @@
 """`app.dead_letters`: messages that were given up on, and the one way to replay or discard them."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -11,7 +11,7 @@ from sqlalchemy import Row as Record
 from relayer_sagas.base.errors import ConfigurationError, DeadLetterNotFoundError
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery.environment import Environment
-from relayer_sagas.delivery.registry import Registry
+from relayer_sagas.delivery.registry import HasRegistry, Registry
 from relayer_sagas.delivery.unit_of_work import AttemptFailed, UnitOfWork
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.storage.queue import dead_letters
@@ -36,8 +36,8 @@ class DeadLetter:
 
 
 class DeadLetters:
-    def __init__(self, app: Callable[[], Registry]) -> None:
-        self._registry = app
+    def __init__(self, app: HasRegistry) -> None:
+        self._registry = app.__registry__
 
     def find(
         self,
@@ -103,7 +103,6 @@ def discard(registry: Registry, where: Conditions, *, has_no_undo: bool = False)
         try:
             with UnitOfWork(slot, environment.runtime, _DISCARD_SECONDS, is_plain=has_no_undo) as unit:
                 rows = _take(registry, unit, where, with_body=not has_no_undo)
-                unit.write()
                 committed = unit.commit()
         except AttemptFailed as failed:
             raise failed.cause from failed.cause.__cause__

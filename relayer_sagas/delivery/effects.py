@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.storage.records import Entry, QueuedMessage, WriteSet
+from relayer_sagas.storage.state.observers import passive
 
 
 @dataclass(slots=True)
@@ -29,7 +30,15 @@ class Changed:
     """A saga changed, which wakes the messages held for it. Once it is not active, its timeouts are cancelled."""
 
     saga_id: str
-    ended: bool
+    is_active: bool
+
+
+@dataclass(slots=True)
+class Ended:
+    """A saga is completed, or has been rejected and undone. It happens once, and observers hear of it."""
+
+    saga_id: str
+    status: str
 
 
 @dataclass(slots=True)
@@ -60,7 +69,7 @@ class Decision:
     __slots__ = ()
 
 
-Effect = QueuedMessage | Entry | Changed | Cancelled | Outgoing | AfterWrite | AbortedStep | Decision
+Effect = QueuedMessage | Entry | Changed | Ended | Cancelled | Outgoing | AfterWrite | AbortedStep | Decision
 
 
 def write_set(effects: Iterable[Effect]) -> WriteSet:
@@ -76,13 +85,13 @@ def write_set(effects: Iterable[Effect]) -> WriteSet:
             work.history.append(effect)
         elif type(effect) is Changed:
             work.changed.append(effect.saga_id)
-            if effect.ended:
+            if not effect.is_active:
                 work.ended.append(effect.saga_id)
         elif type(effect) is Cancelled:
             timers[effect.saga_id, effect.name] = None
         elif type(effect) is AbortedStep:
             raise effect.error
-        elif not isinstance(effect, Outgoing | AfterWrite | Decision):
+        elif not isinstance(effect, Outgoing | Ended | AfterWrite | Decision):
             raise TypeError(f"{type(effect).__name__} is not an effect, so nothing would write it.")
     ended = set(work.ended)
     for (saga_id, name), timer in timers.items():
@@ -96,7 +105,7 @@ def write_set(effects: Iterable[Effect]) -> WriteSet:
 class EffectBuffer(list[Effect]):
     """A savepoint that rolls back takes with it whatever was added since it began."""
 
-    _marks: dict[SessionTransaction, int] | None = None
+    _followed: Session | None = None
 
     def __init__(self) -> None:
         self.mutex = threading.Lock()  # under it, a send from another thread is either written or refused
@@ -104,22 +113,26 @@ class EffectBuffer(list[Effect]):
 
     def follow(self, session: Session, rolled_back: Callable[[SessionTransaction], None] | None = None) -> None:
         """Start before anything is added, or before the first savepoint begins."""
-        if self._marks is not None:
+        if self._followed is session:
             return
-        marks = self._marks = {}
+        self._followed = session
+        marks: dict[SessionTransaction, int] = {}
         released: set[SessionTransaction | None] = set()
 
         @event.listens_for(session, "after_transaction_create")
+        @passive
         def mark(session: Session, transaction: SessionTransaction) -> None:
             if transaction.nested:
                 marks[transaction] = len(self)
 
         @event.listens_for(session, "after_commit")
+        @passive
         def keep(session: Session) -> None:
             released.add(session.get_nested_transaction())
 
         # A savepoint whose flush failed is closed with no call to rollback(), so only its end can be relied on.
         @event.listens_for(session, "after_transaction_end")
+        @passive
         def cut(session: Session, transaction: SessionTransaction) -> None:
             if transaction.nested:
                 start = marks.pop(transaction, 0)

@@ -24,4 +24,5 @@ class Environment:
     key_locks: KeyLocks
     make_context: Callable[[Delivery], BaseContext]
     inbox_retention: timedelta
-    session_setups: list[Callable[[Delivery], None]] = field(default_factory=list)  # before a delivery's first read
+    # Each runs before a delivery's first query. A state may already have been read, by its primary key.
+    session_setups: list[Callable[[Delivery], None]] = field(default_factory=list)

@@ -1,11 +1,10 @@
 """What `build()` returns."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.base.outcomes import Outcome
-from relayer_sagas.delivery.registry import Registry
+from relayer_sagas.delivery.registry import HasRegistry
 from relayer_sagas.delivery.runner import Runner
 from relayer_sagas.messages.envelope import Envelope
 
@@ -15,10 +14,10 @@ class NamedRunner:
     """A consumer's runner in whichever registry is current, which under the test kit is not the application's own."""
 
     name: str
-    registry: Callable[[], Registry]
+    app: HasRegistry
 
     def receive(self, envelope: Envelope) -> Outcome:
-        runner = self.registry().processors.get(self.name)
+        runner = self.app.__registry__().processors.get(self.name)
         if not isinstance(runner, Runner):
             raise ConfigurationError(f"The consumer {self.name!r} was built inside a harness, and ended with it.")
         return runner.receive(envelope)

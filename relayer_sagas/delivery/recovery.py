@@ -31,7 +31,6 @@ def recover(
         try:
             with UnitOfWork(slot, environment.runtime, consumer.settings.time_limit, lock=True) as unit:
                 verdict = _carry_out(consumer, unit, row, error, skip_user_code)
-                unit.write()
                 committed = unit.commit()
             break
         except AttemptFailed as failed:

@@ -66,3 +66,9 @@ class Registry:
                 known = ", ".join(self.processors) or "none"
                 raise ConfigurationError(f"There is no consumer named {name!r}. This application has: {known}.")
         return {name: each for name, each in self.processors.items() if names is None or name in names}
+
+
+class HasRegistry(Protocol):
+    """All that a lower layer sees of an application. Ask at each use: the test kit lends an application another."""
+
+    def __registry__(self) -> Registry: ...

@@ -10,13 +10,15 @@ from sqlalchemy.orm import Session, SessionTransaction
 from relayer_sagas.base.errors import DeliveryError
 from relayer_sagas.storage.database import Database
 
+_OPTIONS: dict[str, Any] = {"expire_on_commit": False, "autobegin": True, "join_transaction_mode": "rollback_only"}
+
 
 class SessionOwner(Protocol):
     """The part of a `UnitOfWork` that its session needs."""
 
     database: Database
 
-    def require_connection(self) -> Connection: ...
+    def lend_connection(self) -> Connection: ...
     def begin_savepoint(self, begin: Callable[[bool], SessionTransaction]) -> SessionTransaction: ...
     def flush_with(self, flush: Callable[[], None]) -> None: ...
     def fail(self, error: BaseException) -> NoReturn: ...
@@ -55,7 +57,13 @@ class DeliverySession(Session):
             bind = super().get_bind(*args, **kwargs)
             if bind is not unit.database.engine:
                 return bind
-        return unit.require_connection()
+        return unit.lend_connection()
+
+    def connection(self, bind_arguments: Any = None, execution_options: Any = None) -> Connection:
+        """Given an engine, `Session` would not ask `get_bind`, and would open a second connection."""
+        if bind_arguments and bind_arguments.get("bind") is self.relayer_unit.database.engine:
+            bind_arguments = {"bind": self.relayer_unit.lend_connection()}
+        return super().connection(bind_arguments, execution_options)
 
     def _refuse(self, method: str) -> NoReturn:
         self.relayer_unit.fail(
@@ -72,10 +80,16 @@ def open_session(owner: SessionOwner, *, is_plain: bool) -> DeliverySession:
     base: type = Session if is_plain else database.session_class
     options: dict[str, Any] = {} if is_plain else database.session_options
     session_class = _session_class(base, bool(options.get("binds")))
-    options = options | {"bind": database.engine, "expire_on_commit": False, "autobegin": True}
-    session = session_class(**options)
+    session = session_class(**options | _OPTIONS, bind=database.engine)
     session.relayer_unit = owner
     return session
+
+
+def keeps_to_one_transaction(database: Database) -> bool:
+    """Whether the application's sessions commit nothing but the delivery's own transaction, in the ordinary way."""
+    options = database.session_options
+    has_others = any(bind is not database.engine for bind in (options.get("binds") or {}).values())
+    return not (has_others or options.get("twophase") or database.session_class.get_bind is not Session.get_bind)
 
 
 @cache

@@ -1,7 +1,7 @@
 """The states that a unit of work has loaded or is creating, followed through its flushes and savepoints."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from sqlalchemy import Dialect, Table
@@ -22,10 +22,9 @@ class Tracker(Restorable, Protocol):
     """Watches one versioned row."""
 
     row: Any
-    version_attribute: str
 
     def before_flush(self) -> None: ...
-    def after_flush(self) -> None: ...
+    def after_flush(self, *, is_last: bool) -> None: ...
 
 
 class TrackedStates:
@@ -35,7 +34,7 @@ class TrackedStates:
         self.loaded: list[Tracker] = []
         self.documents: list[Restorable] = []  # which may have no row yet
         self.creating: set[Table] = set()  # where a unique violation may be a lost race
-        self.preloaded: dict[str, Any] = {}  # by saga id, the row, or None where there is none
+        self.preloaded: dict[str, Any] = {}  # by saga id, the row in no session, or None where there is none
         self._marks: dict[SessionTransaction, Callable[[], None]] = {}
         self._is_flushing = False
 
@@ -43,17 +42,15 @@ class TrackedStates:
     def watches_flush(self) -> bool:
         return bool(self.loaded or self.creating) and not self._is_flushing
 
-    def versioned(self) -> Iterator[tuple[Any, str]]:
-        return ((tracker.row, tracker.version_attribute) for tracker in self.loaded)
-
-    def flush(self, flush: Callable[[], T]) -> T:
+    def flush(self, flush: Callable[[], T], *, is_last: bool) -> T:
+        """`is_last`: none of the application's code will touch these states again."""
         self._is_flushing = True
         try:
             for tracker in self.loaded:
                 tracker.before_flush()
             result = flush()
             for tracker in self.loaded:
-                tracker.after_flush()
+                tracker.after_flush(is_last=is_last)
             return result
         finally:
             self._is_flushing = False

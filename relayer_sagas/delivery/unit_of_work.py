@@ -1,12 +1,13 @@
 """The transaction of one attempt: its session and connection, and whatever rules out its commit."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum, auto
-from typing import NoReturn, TypeVar
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session, SessionTransaction
@@ -15,17 +16,18 @@ from sqlalchemy.orm.exc import StaleDataError
 from relayer_sagas.base.errors import DeliveryError
 from relayer_sagas.base.interruptions import Duplicate
 from relayer_sagas.base.runtime import Runtime
-from relayer_sagas.delivery.conflicts import ConflictError, LostCreationError
+from relayer_sagas.delivery.conflicts import ConflictError, LostCreationError, is_conflict
 from relayer_sagas.delivery.deadline import Deadline
-from relayer_sagas.delivery.effects import Effect, EffectBuffer
-from relayer_sagas.delivery.session import DeliverySession, open_session
+from relayer_sagas.delivery.effects import AfterWrite, Effect, EffectBuffer
+from relayer_sagas.delivery.session import DeliverySession, keeps_to_one_transaction, open_session
 from relayer_sagas.delivery.tracked_states import TrackedStates
 from relayer_sagas.delivery.writer import Committed, EffectWriter
+from relayer_sagas.storage import compat
 from relayer_sagas.storage.connection import Fault, WatchedConnection, out_of_time
 from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.queue import order_groups
 from relayer_sagas.storage.records import Admission, Preload, QueuedMessage
 from relayer_sagas.storage.slot import ConnectionSlot
+from relayer_sagas.storage.state import observers
 
 logger = logging.getLogger("relayer_sagas")
 
@@ -68,10 +70,13 @@ class UnitOfWork:
         self.deadline = Deadline(slot, time_limit)
         self.effects = EffectBuffer()
         self.states = TrackedStates()
+        self.used_sql = False  # whether the session has asked for the connection
         self.session = open_session(self, is_plain=is_plain)
         self._runtime = runtime
         self._writer = EffectWriter(slot.database.dialect, slot.handoff)
         self._root: object = None
+        self._watched: list[Session] = []  # flushed sessions whose listeners are yet to hear of the commit
+        self._session_commits = not (is_plain or keeps_to_one_transaction(self.database))
 
     def __enter__(self) -> "UnitOfWork":
         return self
@@ -83,12 +88,15 @@ class UnitOfWork:
         self.states.clear()
         if self.connection is not None:
             self.connection.guarded, self.connection.backend = False, None
+        sessions = {*self._watched, self.session}
         if error is None or failure is None:
-            Session.close(self.session)
+            for session in sessions:
+                Session.close(session)
             return
         try:
-            with suppress(Exception):
-                Session.close(self.session)
+            for session in sessions:
+                with suppress(Exception):
+                    Session.close(session)
         finally:
             self.slot.roll_back()
         if not self._runtime.is_cancellation(error):
@@ -98,10 +106,21 @@ class UnitOfWork:
     def is_open(self) -> bool:
         return self.phase is not Phase.CLOSED
 
+    @property
+    def is_observed(self) -> bool:
+        return observers.of_session(self.session) is not None
+
+    @property
+    def has_watched_sessions(self) -> bool:
+        return bool(self._watched)
+
     def begin(self) -> WatchedConnection:
         connection = self.connection = self.slot.connect()
-        self.session.connection()
-        connection.guarded = True
+        if not self._session_commits:
+            connection.begin()
+        if self._session_commits or self.session.dispatch.after_begin:  # a listener may have to come first
+            self.session.connection()
+        connection.guarded, self.used_sql = True, False
         self._root = connection.get_transaction()
         self.database.dialect.begin_writing(connection)
         return connection
@@ -131,6 +150,24 @@ class UnitOfWork:
             )
         return self.connection
 
+    def lend_connection(self) -> WatchedConnection:
+        """For the session, whose next statement may read anything: first, earlier deliveries' writes are sent."""
+        connection, self.used_sql = self.require_connection(), True
+        if self._writer.has_waiting:
+            try:
+                self._writer.write(connection, self.now)
+            except Exception as error:
+                self.fail(_caused(DeliveryError("The writes of an earlier delivery of this batch failed."), error))
+        return connection
+
+    def take_preloaded(self, saga_id: str) -> tuple[bool, Any]:
+        """Whether the state was loaded ahead and a query would still find the same; and if so, its row or None."""
+        if saga_id not in self.states.preloaded or self.used_sql or any(compat.changes_of(self.session)):
+            return False, None
+        if (row := self.states.preloaded.pop(saga_id)) is not None:
+            compat.attach(self.session, row)
+        return True, row
+
     def add(self, effects: Iterable[Effect]) -> None:
         """For code that has only the session, such as one of its event listeners."""
         self.require_open()
@@ -139,7 +176,7 @@ class UnitOfWork:
             raise DeliveryError("This delivery has already committed, so it can send no more. Send from before_commit.")
         self.effects.extend(effects)
         if is_committing:
-            self._writer.write(self.require_connection(), self.effects, self.now, ())
+            self._write_effects(())
 
     def fail(self, error: BaseException) -> NoReturn:
         """Raise an error that ends the attempt even if it is caught."""
@@ -163,7 +200,7 @@ class UnitOfWork:
                 "A SQL statement failed and its error was caught, which leaves the transaction unusable. "
                 f"Wrap the statement in session.begin_nested(). It failed with: {connection.failure}"
             ) from connection.failure
-        if connection.get_transaction() is not self._root or not self.session.is_active:
+        if connection.get_transaction() is not self._root or not (self.session.is_active or self._is_prepared):
             raise DeliveryError("The delivery's transaction was ended or broken by application code.")
 
     def begin_savepoint(self, begin: Callable[[bool], SessionTransaction]) -> SessionTransaction:
@@ -172,12 +209,12 @@ class UnitOfWork:
         self.states.mark(savepoint)
         return savepoint
 
-    def flush_with(self, flush: Callable[[], T]) -> T:
+    def flush_with(self, flush: Callable[[], T], *, is_last: bool = False) -> T:
         """Every flush of the session, an autoflush too, passes through here."""
         if not self.states.watches_flush:
             return flush()
         try:
-            return self.states.flush(flush)
+            return self.states.flush(flush, is_last=is_last)
         except IntegrityError as error:
             self._note_lost_race(error)
             raise
@@ -191,40 +228,89 @@ class UnitOfWork:
         self.effects.raise_if_aborted()
         self.session.flush()
 
-    def write(self) -> None:
-        """Flush the states, which locks them, and only then write what was buffered."""
-        self.check()
-        self.effects.raise_if_aborted()
-        session = self.session
-        while savepoint := session.get_nested_transaction():
-            savepoint.commit()
-        states = self.flush_with(lambda: self.database.dialect.flush(session, self.states.versioned()))
-        try:
-            self._writer.write(self.require_connection(), self.effects, self.now, states)
-        except IntegrityError as error:
-            if any(each.shape.is_insert for each in states):
-                self._note_lost_race(error)
-            raise
-
-    def forget(self) -> None:
-        """In a batch, once everything is written: start again with an empty session."""
+    def pass_on(self, *, may_reuse_session: bool) -> None:
+        """In a batch, end a delivery's work as its commit would. Its writes may wait until anything could read them."""
+        rows = self._finish_session()
+        if self._must_write_now() or not self.database.dialect.can_wait(self.require_connection(), rows):
+            self._write_effects(rows)
+        else:
+            self._writer.add(rows, self.effects.take())
         self.states.clear()
-        self.session.expunge_all()
+        self.used_sql = False
+        if may_reuse_session and not self._watched and "info" not in vars(self.session):
+            self.session.expunge_all()
+            return
+        if self.session not in self._watched:
+            self.session.expunge_all()
+        self.session = open_session(self, is_plain=False)
 
     def commit(self) -> Committed:
-        connection = self.require_connection()
-        order_groups.advance(self.database.tables, connection, self.effects.order_groups, self.now)
+        """Flush the states, which locks them, then write what was buffered, and commit."""
+        connection, rows = self.require_connection(), self._finish_session()
+        if self._must_write_now():
+            self._write_effects(rows)
+            rows = ()
+        self._writer.add(rows, self.effects.take())
         self.check()
-        root = self.session.get_transaction()
-        assert root is not None
         self.phase, connection.guarded, commits = Phase.COMMITTING, False, connection.commits
-        try:
-            root.commit()
-        except Exception:
-            if connection.commits == commits:
-                raise
-            logger.exception("A listener of the session failed after the delivery had committed, which stands.")
+        with self._noting_lost_race():
+            if self._session_commits:
+                self._writer.write(connection, self.now, self.effects.order_groups)
+            else:
+                self._writer.write_last(connection, self.now, self.effects.order_groups)
+                connection.commit()
+        for session in self._watched:
+            try:
+                compat.autobegin(session).commit()
+            except Exception:
+                if connection.commits == commits:
+                    raise
+                logger.exception("A listener of the session failed after the delivery had committed, which stands.")
         return self._writer.finish()
+
+    @property
+    def _is_prepared(self) -> bool:
+        return bool(self._watched) and self._watched[-1] is self.session and not self.session.twophase
+
+    def _finish_session(self) -> Sequence[object]:
+        """Flush it for the last time. Returns the rows that the dialect took instead, to write with the effects."""
+        self.check()
+        self.effects.raise_if_aborted()
+        session, connection = self.session, self.require_connection()
+        while savepoint := session.get_nested_transaction():
+            savepoint.commit()
+        if not (self._session_commits or self.is_observed):
+            states = [tracker.row for tracker in self.states.loaded]
+            return self.flush_with(partial(self.database.dialect.flush, connection, session, states), is_last=True)
+        if session.twophase:  # preparing would end the transaction before the effects are written
+            session.flush()
+        else:
+            self.flush_with(lambda: None)  # marks what was edited in place, for before_commit to see
+            compat.prepare_to_commit(session)
+        self._watched.append(session)
+        self.check()
+        return ()
+
+    def _must_write_now(self) -> bool:
+        return any(type(effect) is AfterWrite for effect in self.effects)
+
+    def _write_effects(self, rows: Sequence[object]) -> None:
+        while (effects := self.effects.take()) or rows:
+            self._writer.add(rows, effects)
+            rows = ()
+            with self._noting_lost_race():
+                self._writer.write(self.require_connection(), self.now)
+            for effect in effects:
+                if type(effect) is AfterWrite:
+                    effect.run()
+
+    @contextmanager
+    def _noting_lost_race(self) -> Iterator[None]:
+        try:
+            yield
+        except IntegrityError as error:
+            self._note_lost_race(error)
+            raise
 
     def _note_lost_race(self, error: IntegrityError) -> None:
         is_unique = self.database.dialect.classify(error.orig) is Fault.UNIQUE
@@ -248,9 +334,11 @@ class UnitOfWork:
             cause = error
         return AttemptFailed(
             cause,
-            is_in_doubt=self.phase is Phase.COMMITTING,
+            is_in_doubt=self.phase is Phase.COMMITTING and not is_conflict(cause),
             is_unreachable=outage is not None,
-            has_failed_statement=bool(connection and (connection.failure is not None or not self.session.is_active)),
+            has_failed_statement=bool(
+                connection and (connection.failure is not None or not (self.session.is_active or self._is_prepared))
+            ),
             is_overdue=is_overdue,
         )
 

@@ -1,15 +1,15 @@
 """Writing a unit of work's effects, and keeping what must be told once it has committed."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
 from sqlalchemy import Connection
 
-from relayer_sagas.delivery.effects import AfterWrite, Effect, EffectBuffer, write_set
+from relayer_sagas.delivery.effects import Effect, write_set
 from relayer_sagas.storage.dialect import Dialect
 from relayer_sagas.storage.queue import outbox
-from relayer_sagas.storage.records import QueuedMessage, StateWrite
+from relayer_sagas.storage.records import QueuedMessage, WriteSet
 from relayer_sagas.storage.slot import Handoff
 
 
@@ -20,26 +20,32 @@ class Committed:
 
 
 class EffectWriter:
-    __slots__ = ("_dialect", "_due", "_handed_off", "_handoff", "_written")
+    """What it is given waits, in order, until `write` is called."""
+
+    __slots__ = ("_dialect", "_due", "_effects", "_handed_off", "_handoff", "_rows", "_written")
 
     def __init__(self, dialect: Dialect, handoff: Handoff | None) -> None:
         self._dialect = dialect
         self._handoff = handoff
+        self._rows: list[object] = []
+        self._effects: list[Effect] = []
         self._written: list[Effect] = []
         self._due: set[str] = set()
         self._handed_off: QueuedMessage | None = None
 
-    def write(self, connection: Connection, buffer: EffectBuffer, now: datetime, states: Sequence[StateWrite]) -> None:
-        while (effects := buffer.take()) or states:
-            self._written += effects
-            work = write_set(effects)
-            work.states, states = states, ()
-            if self._handoff and self._handed_off is None:
-                self._claim_one(self._handoff, work.sends)
-            self._due |= self._dialect.write(connection, work, now)
-            for effect in effects:
-                if type(effect) is AfterWrite:
-                    effect.run()
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._effects or self._rows)
+
+    def add(self, rows: Sequence[object], effects: Sequence[Effect]) -> None:
+        self._rows += rows
+        self._effects += effects
+
+    def write(self, connection: Connection, now: datetime, order_groups: Collection[str] = ()) -> None:
+        self._due |= self._dialect.write(connection, self._take(order_groups), now)
+
+    def write_last(self, connection: Connection, now: datetime, order_groups: Collection[str]) -> None:
+        self._due |= self._dialect.write_last(connection, self._take(order_groups), now)
 
     def finish(self) -> Committed:
         """After the commit."""
@@ -47,6 +53,15 @@ class EffectWriter:
             self._handoff.adopt(self._handed_off)
         committed, self._written = Committed(self._written, self._due), []
         return committed
+
+    def _take(self, order_groups: Collection[str]) -> WriteSet:
+        effects, self._effects = self._effects, []
+        self._written += effects
+        work = write_set(effects)
+        work.rows, work.order_groups, self._rows = self._rows, order_groups, []
+        if self._handoff and self._handed_off is None:
+            self._claim_one(self._handoff, work.sends)
+        return work
 
     def _claim_one(self, handoff: Handoff, sends: Sequence[QueuedMessage]) -> None:
         row = next((row for row in sends if not (row.order_group or row.timeout or row.at or row.delay)), None)

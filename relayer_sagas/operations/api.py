@@ -118,7 +118,7 @@ class Operations:
 
     def dead_letter(self, id: int | str) -> DeadLetter:
         """With its envelope and traceback. Raises `DeadLetterNotFoundError`."""
-        return DeadLetters(lambda: self._wiring.registry).get(id)
+        return DeadLetters(self._app).get(id)
 
     def replay(self, which: DeadLetterFilter, *, dry_run: bool = False, progress: Progress = _quietly) -> BulkResult:
         """Queue the matching dead letters again, each once. It commits in batches, and may be stopped and run again."""

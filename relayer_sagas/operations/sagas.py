@@ -147,7 +147,7 @@ def detail(
 
 def reject(wiring: Wiring, store: StateStore, key: object, reason: str, tenant: str | None) -> bool:
     with _refusing_unfit_keys(wiring):
-        return Sagas(lambda: wiring.catalog).reject(store.cls, key, reason, tenant=searchable(tenant, "The tenant"))
+        return Sagas(wiring).reject(store.cls, key, reason, tenant=searchable(tenant, "The tenant"))
 
 
 def _has_tenants(store: StateStore) -> bool:

@@ -1,6 +1,5 @@
 """`app.sagas`: reading and rejecting sagas from outside a delivery."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
@@ -11,7 +10,7 @@ from relayer_sagas.delivery.effects import AfterWrite, write_set
 from relayer_sagas.delivery.send.sending import connection_of, sync_session_of
 from relayer_sagas.delivery.unit_of_work import unit_of
 from relayer_sagas.messages.keys import key_text
-from relayer_sagas.sagas.catalog import SagaCatalog
+from relayer_sagas.sagas.catalog import HasCatalog
 from relayer_sagas.sagas.compensation import UndoCursor, next_step
 from relayer_sagas.sagas.diagrams.graph import SagaGraph
 from relayer_sagas.sagas.diagrams.history import SAMPLE, observe
@@ -29,8 +28,8 @@ State = TypeVar("State")
 class Sagas:
     """A key is its value, in any spelling, or a tuple for a composite primary key."""
 
-    def __init__(self, app: Callable[[], SagaCatalog]) -> None:
-        self._catalog = app
+    def __init__(self, app: HasCatalog) -> None:
+        self._catalog = app.__catalog__
 
     def get(self, state: type[State], key: object, *, tenant: str | None = None) -> State | None:
         """The saga's state as last committed, detached from any session; None if there is no such saga."""
@@ -94,9 +93,9 @@ class Sagas:
         first = partial(next_step, catalog, store, connection, saga_id, UndoCursor(storable(str(reason))), tenant, None)
         if unit := unit_of(session, database):
             # It may have buffered this saga's latest history entry and timeouts, which must be written first.
-            unit.add([changed, AfterWrite(lambda: unit.effects.append(first()))])
+            unit.add([*changed, AfterWrite(lambda: unit.effects.append(first()))])
         else:
-            dialect.write(connection, write_set([changed, first()]), now, notify=not session.twophase)
+            dialect.write(connection, write_set([*changed, first()]), now, notify=not session.twophase)
         return True
 
     def _locate(self, state: type, key: object, tenant: str | None) -> tuple[StateStore, str, Identity]:

@@ -79,6 +79,9 @@ class SagaCall:
                 f"The {name} was deleted or expunged. End a saga with ctx.complete(): "
                 "its row stays, so that a repeated starting message cannot start it again."
             )
+        if "saga_status" in instance.expired_attributes:
+            with session.no_autoflush:  # a flush here would cost the saga a version
+                row.saga_status  # noqa: B018
         if row.saga_status != status:
             if getattr(row, store.version_attribute) != self.loaded.expected:  # a reload showed another's commit
                 self.delivery.unit.fail(ConflictError(f"The {name} became {row.saga_status} meanwhile."))

@@ -1,6 +1,6 @@
 """An application's sagas: which states it has, and which consumers serve them."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from sqlalchemy import MetaData
 
@@ -71,3 +71,9 @@ class SagaCatalog:
                 "Add it to the saga's message types."
             )
         return preferred if preferred in names else names[0]
+
+
+class HasCatalog(Protocol):
+    """All that `Sagas` sees of an application. Ask at each use: the test kit lends an application another."""
+
+    def __catalog__(self) -> SagaCatalog: ...

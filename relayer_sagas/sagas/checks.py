@@ -24,7 +24,7 @@ def check_sagas(catalog: SagaCatalog, consumer: str, sagas: Sequence[SagaDefinit
         if saga.load is None and isinstance(store, MappedStore):
             for message in saga.types:
                 store.check_key(message)
-        if saga.compensate and not keeps_history:
+        if saga.undoes and not keeps_history:
             raise ConfigurationError(
                 f"{saga.name} compensates, which it does from its history. Remove .history(False)."
             )

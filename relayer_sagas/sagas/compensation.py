@@ -92,12 +92,11 @@ class Compensator(StateRepository):
         # Once this delivery's own history entry is written, since the rejecting message is undone too.
         unit.effects.append(AfterWrite(queue))
 
-    def undo(self, delivery: Delivery, compensate: Method | None) -> None:
+    def undo(self, delivery: Delivery, compensate: Method) -> None:
         step = UndoCursor.of(delivery.row)
         with SagaCall(self, delivery) as call:
             loaded = self._enter(call, step)
-            if compensate:
-                delivery.call(compensate, loaded.state, delivery.message)
+            delivery.call(compensate, loaded.state, delivery.message)
             call.require_intact(SagaStatus.COMPENSATING)
             self.save(delivery, loaded, SagaStatus.COMPENSATING)
             self.record(delivery, loaded, Role.COMPENSATION, Outcome.APPLIED, call.effects, step.reason)
@@ -120,7 +119,7 @@ class Compensator(StateRepository):
         if state is None or state.saga_status != SagaStatus.COMPENSATING:
             return
         if step.entry is None:
-            unit.effects.append(move_to(state, saga_id, SagaStatus.REJECTED, unit.now))
+            unit.effects.extend(move_to(state, saga_id, SagaStatus.REJECTED, unit.now))
         else:
             self.queue_next(unit, row, saga_id, step)
         if self.keeps_history:

@@ -25,10 +25,18 @@ class SagaDefinition(Protocol):
     def transition(self) -> Method: ...
 
     @property
-    def compensate(self) -> Method | None: ...
+    def compensate(self) -> Method: ...
 
     @property
-    def on_late(self) -> Method | None: ...
+    def undoes(self) -> bool:
+        """Whether the application wrote `compensate`."""
+
+    @property
+    def on_late(self) -> Method: ...
+
+    @property
+    def expects_late(self) -> bool:
+        """Whether the application wrote `on_late`."""
 
     @property
     def on_rejected(self) -> tuple[Hashable, Method] | None:

@@ -145,6 +145,8 @@ class SagaDispatcher(StateRepository):
                 "would find it again. Set it there from the message."
             )
         row.saga_status, row.saga_updated_at = SagaStatus.ACTIVE, unit.now
+        if isinstance(store, DocumentStore):
+            store.write_back(row, b"")  # its body is written after the transition, but an autoflush may come first
         unit.session.add(row)
         return self.watch(delivery, row, state, store.saga_id_of(row))
 
@@ -162,7 +164,7 @@ class SagaDispatcher(StateRepository):
 
     def _arrive_late(self, call: SagaCall, seen: Loaded) -> None:
         delivery, saga, unit = call.delivery, self.definition, call.delivery.unit
-        if seen.row.saga_status != SagaStatus.COMPLETED and saga.compensate and not saga.on_late:
+        if seen.row.saga_status != SagaStatus.COMPLETED and saga.undoes and not saga.expects_late:
             unit.fail(
                 DeadLetterRequested(
                     f"It arrived late, after its saga was rejected, and may report work that nobody will undo. "
@@ -176,15 +178,15 @@ class SagaDispatcher(StateRepository):
         call.enter(loaded)
         before = self.store.body_of(loaded.state) if isinstance(self.store, DocumentStore) else None
         version, status = loaded.expected, loaded.row.saga_status
-        if on_late := saga.on_late:
-            delivery.call(on_late, loaded.state, delivery.message)
+        delivery.call(saga.on_late, loaded.state, delivery.message)
         call.require_intact(status)
+        body = None
         if isinstance(self.store, DocumentStore):
-            is_changed = self.store.body_of(loaded.state) != before
+            is_changed = (body := self.store.body_of(loaded.state)) != before
         else:
             is_modified = unit.session.is_modified(loaded.row, include_collections=False)
             is_changed = is_modified or loaded.expected != version or bool(loaded.edited_in_place())
         if is_changed:
-            self.save(delivery, loaded, status)
+            self.save(delivery, loaded, status, body)
         self.record(delivery, loaded, Role.MESSAGE, Outcome.LATE, call.effects)
         delivery.outcome = Outcome.LATE

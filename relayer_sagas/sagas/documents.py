@@ -18,7 +18,7 @@ class SagaDocument(BaseModel):
 
     __saga_name__: ClassVar[str | None] = None
     __saga_body_version__: ClassVar[int] = 1
-    _saga_meta: DocumentMeta = PrivateAttr(default_factory=DocumentMeta)
+    _standing: DocumentMeta = PrivateAttr(default_factory=DocumentMeta)  # the name is in pickles
 
     def __init_subclass__(cls, *, name: str | None = None, version: int = 1, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -28,20 +28,20 @@ class SagaDocument(BaseModel):
         cls.__saga_name__, cls.__saga_body_version__ = name, version
 
     def __saga_loaded__(self, meta: DocumentMeta) -> None:
-        self._saga_meta = meta
+        self._standing = meta
 
     @property
     def saga_version(self) -> int:
         """0 for a document that has not been saved."""
-        return self._saga_meta.version
+        return self._standing.version
 
     @property
     def saga_status(self) -> SagaStatus:
-        return self._saga_meta.status
+        return self._standing.status
 
     @property
     def saga_updated_at(self) -> datetime | None:
-        return self._saga_meta.updated_at
+        return self._standing.updated_at
 
     @property
     def is_completed(self) -> bool:

@@ -178,7 +178,8 @@ class HookRepository(StateRepository):
         delivery, unit = scope.delivery, scope.delivery.unit
         intents, state, effects = scope.close(), scope.state, unit.effects[start:]
         completes = bool(intents) and intents[-1].state is None
-        is_changed = (bool(intents) and not completes) or self.store.body_of(state) != before
+        body = self.store.body_of(state)
+        is_changed = (bool(intents) and not completes) or body != before
         sends = any(type(effect) is Outgoing for effect in effects)
         if not (is_changed or sends or completes):
             return
@@ -190,7 +191,7 @@ class HookRepository(StateRepository):
             return self._complete(delivery, loaded)
         loaded.state = state
         status = SagaStatus(loaded.row.saga_status or SagaStatus.ACTIVE)  # the handler may have rejected it
-        self.save(delivery, loaded, SagaStatus.COMPLETED if completes and status is SagaStatus.ACTIVE else status)
+        self.save(delivery, loaded, SagaStatus.COMPLETED if completes and status is SagaStatus.ACTIVE else status, body)
         self.record(delivery, loaded, Role.HANDLER, Outcome.APPLIED, effects)
 
     def _complete(self, delivery: Delivery, loaded: Loaded) -> None:

@@ -17,7 +17,8 @@ from relayer_sagas.sagas.catalog import SagaCatalog
 from relayer_sagas.sagas.records import Role
 from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sagas.status import move_to
-from relayer_sagas.sagas.tracking import Loaded
+from relayer_sagas.sagas.stores import DocumentStore
+from relayer_sagas.sagas.tracking import Loaded, follow_reloads
 from relayer_sagas.storage.records import Entry, Identity, saga_id_parts
 from relayer_sagas.storage.state import states
 
@@ -28,6 +29,7 @@ class StateRepository:
     def __init__(self, state: object, catalog: SagaCatalog, keeps_history: bool) -> None:
         self.store = catalog.known.of(state)
         self.mapper = self.store.mapper(catalog.environment.database)
+        follow_reloads(self.store)
         self.catalog = catalog
         self.keeps_history = keeps_history
 
@@ -54,9 +56,8 @@ class StateRepository:
         except MessageError as error:
             raise DeadLetterRequested() from error
         unit = delivery.unit
-        if not lock and saga_id in unit.states.preloaded:
-            row = unit.states.preloaded.pop(saga_id)
-        else:
+        is_preloaded, row = (False, None) if lock else unit.take_preloaded(saga_id)
+        if not is_preloaded:
             row = self.fetch(unit, identity, lock=lock or unit.locks_states)
         if row is None:
             return None
@@ -91,13 +92,14 @@ class StateRepository:
         if loaded.row.saga_last_delivery == delivery.idempotency_key and not delivery.changed_saga:
             delivery.unit.fail(Duplicate())
 
-    def save(self, delivery: Delivery, loaded: Loaded, status: SagaStatus) -> None:
-        """Change the row whatever the state did, so that the flush checks its version."""
+    def save(self, delivery: Delivery, loaded: Loaded, status: SagaStatus, body: bytes | None = None) -> None:
+        """Change the row whatever the state did, so that the flush checks its version. `body` saves encoding again."""
         row = loaded.row
-        self.store.write_back(row, loaded.state)
+        if isinstance(self.store, DocumentStore):
+            self.store.write_back(row, body or self.store.body_of(loaded.state))
         row.saga_last_delivery = loaded.saved_by = delivery.idempotency_key
         delivery.changed_saga = True
-        delivery.unit.effects.append(move_to(row, loaded.saga_id, status, delivery.unit.now))
+        delivery.unit.effects.extend(move_to(row, loaded.saga_id, status, delivery.unit.now))
 
     def expect_creation(self, unit: UnitOfWork) -> None:
         """From now on, a unique violation on inserting into the state's table may be a lost race."""

@@ -79,6 +79,9 @@ class DocumentMeta:
         return 0
 
 
+Standing = DocumentMeta  # its name in pickles of the first release
+
+
 @event.listens_for(SagaState, "instrument_class", propagate=True)
 def _set_version_column(mapper: Mapper[Any], cls: type) -> None:
     """Set here, not in `__mapper_args__`, which a state that declares its own would replace."""

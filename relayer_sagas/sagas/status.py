@@ -3,13 +3,16 @@
 from datetime import datetime
 from typing import Any
 
-from relayer_sagas.delivery.effects import Changed
+from relayer_sagas.delivery.effects import Changed, Effect, Ended
 from relayer_sagas.sagas.state import SagaStatus
 
 
-def move_to(row: Any, saga_id: str, status: SagaStatus, now: datetime) -> Changed:
-    """Give the row this status, which may be the one that it has. The caller must write the effect returned."""
+def move_to(row: Any, saga_id: str, status: SagaStatus, now: datetime) -> list[Effect]:
+    """Give the row this status, which may be the one that it has. The caller must write the effects returned."""
+    effects: list[Effect] = [Changed(saga_id, is_active=status == SagaStatus.ACTIVE)]
     if row.saga_status != status:
         row.saga_status = status
+        if status in (SagaStatus.COMPLETED, SagaStatus.REJECTED):
+            effects.append(Ended(saga_id, status))
     row.saga_updated_at = now
-    return Changed(saga_id, ended=status != SagaStatus.ACTIVE)
+    return effects

@@ -2,11 +2,10 @@
 
 import re
 from abc import ABC, abstractmethod
-from copy import deepcopy
 from typing import TYPE_CHECKING, Any, TypeGuard
 from uuid import UUID
 
-from sqlalchemy import ARRAY, CHAR, JSON, NCHAR, Column, PickleType, Table, TypeDecorator, Uuid, inspect
+from sqlalchemy import ARRAY, CHAR, JSON, NCHAR, PickleType, Table, TypeDecorator, Uuid, inspect
 from sqlalchemy.orm import Mapper, Session, object_session
 from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.types import TypeEngine
@@ -16,6 +15,7 @@ from relayer_sagas.messages.codec import Codec
 from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.messages.keys import key_parts, key_text
 from relayer_sagas.messages.serializer import Serializer
+from relayer_sagas.sagas import defaults
 from relayer_sagas.sagas.state import DocumentMeta, SagaState, SagaStatus, TenantSagaState, XminSagaState
 from relayer_sagas.storage.compat import variants_of
 from relayer_sagas.storage.database import Database
@@ -36,6 +36,7 @@ class StateStore(ABC):
     version_attribute = "saga_version"
     mutable_attributes: tuple[str, ...] = ()  # columns whose values can change in place, unseen by the ORM
     custom_attributes: frozenset[str] = frozenset()  # those of them that are so only if they hold a container
+    json_attributes: frozenset[str] = frozenset()  # those of them whose repr shows all that they hold
     is_tenanted = False  # whether a tenant is required
 
     def __init__(self, cls: type, name: str) -> None:
@@ -60,10 +61,6 @@ class StateStore(ABC):
     @abstractmethod
     def new_row(self, state: Any, session: Session, database: Database, key: str | None, tenant: str | None) -> Any:
         """The row for a state that `create` returned."""
-
-    @abstractmethod
-    def write_back(self, row: Any, state: Any) -> None:
-        """Bring the row up to date with the state."""
 
     def identity_of(self, saga_id: str) -> Identity:
         _, tenant, key = saga_id_parts(saga_id)
@@ -115,6 +112,10 @@ class MappedStore(StateStore):
         mutable = {name for name, column in columns if _is_mutable(column.type)}
         self.custom_attributes = frozenset(name for name, column in columns if is_custom(column.type)) - mutable
         self.mutable_attributes = tuple(mutable | self.custom_attributes)
+        self.json_attributes = frozenset(name for name, column in columns if isinstance(column.type, JSON | ARRAY))
+        self._defaults = defaults.defaults_of(mapper)
+        if self._defaults:
+            defaults.listen_last(mapper)  # now, since adding a listener during another thread's flush would fail that
 
     def mapper(self, database: Database) -> Mapper[Any]:
         return self._mapper
@@ -167,14 +168,12 @@ class MappedStore(StateStore):
                 raise DeliveryError(f"create set tenant_id to {state.tenant_id!r}, but the tenant is {tenant!r}.")
             state.tenant_id = tenant
         if not instance_state(state).has_identity:
-            _apply_defaults(state)
+            mapper = instance_state(state).mapper
+            defaults.show(state, self._defaults if mapper is self._mapper else defaults.defaults_of(mapper))
         for name in self._key:
             if getattr(state, name) is None:
                 raise DeliveryError(f"create left {self.cls.__name__}.{name}, its primary key, unset. Set it there.")
         return state
-
-    def write_back(self, row: Any, state: Any) -> None:
-        pass
 
 
 class DocumentStore(StateStore):
@@ -215,11 +214,10 @@ class DocumentStore(StateStore):
             )
         row = self.mapper(database).class_()
         row.name, row.tenant, row.key = self.locate(key, tenant)[1]
-        self.write_back(row, state)
         return row
 
-    def write_back(self, row: Any, state: Any) -> None:
-        row.body, row.body_version = self.body_of(state), self.version
+    def write_back(self, row: Any, body: bytes) -> None:
+        row.body, row.body_version = body, self.version
 
     def body_of(self, state: Any) -> bytes:
         return self._serializer.encode(self, state)
@@ -280,19 +278,3 @@ def _is_mutable(column_type: TypeEngine[Any]) -> bool:
     variants = variants_of(column_type).values()
     inner = [column_type.impl_instance] if isinstance(column_type, TypeDecorator) else []
     return any(_is_mutable(each) for each in (*inner, *variants))
-
-
-def _apply_defaults(state: Any) -> None:
-    """The ORM applies these only as it inserts, and flushing for that would cost the first message a version."""
-    values = state.__dict__
-    for name, column in instance_state(state).mapper.columns.items():
-        default: Any = column.default if isinstance(column, Column) else None
-        if default is None or values.get(name) is not None or (name in values and column.type.should_evaluate_none):
-            continue
-        if default.is_scalar:
-            setattr(state, name, deepcopy(default.arg))
-        elif default.is_callable:
-            try:
-                setattr(state, name, default.arg(None))
-            except AttributeError:
-                continue  # it reads the INSERT's context, so it has to wait for the INSERT

@@ -41,12 +41,20 @@ class SubclassDefinition:
         return self._saga.transition  # type: ignore[no-any-return]
 
     @property
-    def compensate(self) -> Method | None:
-        return self._written("compensate")
+    def compensate(self) -> Method:
+        return self._saga.compensate  # type: ignore[no-any-return]
 
     @property
-    def on_late(self) -> Method | None:
-        return self._written("on_late")
+    def undoes(self) -> bool:
+        return overrides(self._saga, "compensate")
+
+    @property
+    def on_late(self) -> Method:
+        return self._saga.on_late  # type: ignore[no-any-return]
+
+    @property
+    def expects_late(self) -> bool:
+        return overrides(self._saga, "on_late")
 
     @property
     def on_rejected(self) -> tuple[Hashable, Method] | None:
@@ -77,7 +85,7 @@ def _check(saga: Any, runtime: Runtime) -> None:
 def overrides(saga: object, method: str) -> bool:
     """Whether the application wrote this method, rather than leaving the library's default."""
     function = getattr(saga, method)
-    return not getattr(function, "__module__", "").startswith("relayer_sagas.")
+    return not (getattr(function, "__module__", None) or "").startswith("relayer_sagas.")
 
 
 def parameters_of(saga: object) -> tuple[Any, Any]:

@@ -5,6 +5,7 @@ from sqlalchemy.orm import ORMExecuteState, with_loader_criteria
 
 from relayer_sagas.delivery.delivery import Delivery
 from relayer_sagas.sagas.state import TenantSagaState
+from relayer_sagas.storage.state.observers import passive
 
 _TENANT = "relayer_tenant"
 
@@ -17,6 +18,7 @@ def filter_by_tenant(delivery: Delivery) -> None:
     session.info[_TENANT] = delivery.envelope.tenant
 
 
+@passive  # a state is loaded by its whole primary key, which holds the tenant
 def _add_criteria(execution: ORMExecuteState) -> None:
     tenant = execution.session.info[_TENANT]
     is_query = execution.is_select or execution.is_update or execution.is_delete

@@ -1,16 +1,18 @@
 """Holding a state to the version that was first loaded, through flushes, savepoints and refreshes."""
 
-from collections.abc import Iterator
+from collections.abc import Collection
 from copy import deepcopy
-from dataclasses import is_dataclass
 from typing import Any
 
-from sqlalchemy import ARRAY, JSON
+from sqlalchemy import event
+from sqlalchemy.orm import InstanceState
 from sqlalchemy.orm.attributes import flag_modified, instance_state
 
 from relayer_sagas.base.errors import DeliveryError
 from relayer_sagas.delivery.conflicts import ConflictError
 from relayer_sagas.delivery.unit_of_work import UnitOfWork
+from relayer_sagas.sagas import defaults
+from relayer_sagas.sagas.edits import Edits
 from relayer_sagas.sagas.stores import StateStore
 
 
@@ -28,7 +30,7 @@ class Loaded:
         self.saga_id = saga_id
         self.expected = row.__dict__.get(store.version_attribute) if instance_state(row).has_identity else None
         self._version_before: object = None
-        self._snapshots = self._snapshot() if store.mutable_attributes else {}
+        self._edits = Edits(store, row) if store.mutable_attributes else None
         unit.states.loaded.append(self)
 
     def before_flush(self) -> None:
@@ -36,6 +38,8 @@ class Loaded:
         instance = instance_state(row)
         if self.saved_by and (row.__dict__.get("saga_last_delivery") != self.saved_by or not instance.session_id):
             self._refuse_loss()
+        if instance.key is None:
+            defaults.before_flush(instance, self.unit.session)
         for name in self.edited_in_place():
             flag_modified(row, name)
         if instance.modified and instance.persistent:
@@ -45,15 +49,15 @@ class Loaded:
             self._require(row.__dict__[attribute])
         self._version_before = row.__dict__.get(attribute)
 
-    def after_flush(self) -> None:
+    def after_flush(self, *, is_last: bool) -> None:
         self.saved_by = None
         version = self.row.__dict__.get(self.version_attribute)
         if version is not None and version != self._version_before:  # this flush wrote it, and holds its lock
             if self.expected is not None:
                 self._require(self._version_before)
             self.expected = version
-        if self.store.mutable_attributes:
-            self._snapshots = self._snapshot()
+        if self._edits and not is_last:
+            self._edits.remember()
 
     def mark(self) -> Any:
         return self.expected, None if self.state is self.row else deepcopy(self.state.__dict__)
@@ -66,28 +70,12 @@ class Loaded:
         elif edited := self.edited_in_place():
             self.unit.session.expire(self.row, edited)
 
+    def note_reload(self, names: Collection[str] | None) -> None:
+        if self._edits:
+            self._edits.remember(names)
+
     def edited_in_place(self) -> list[str]:
-        """A value that was reloaded since its snapshot counts as edited, because nothing says otherwise."""
-        edited = []
-        for name, value in self._mutable_values():
-            seen, text, copy = self._snapshots.get(name, (None, None, None))
-            if value is not seen or repr(value) != text or (copy is not None and copy != value):
-                edited.append(name)
-        return edited
-
-    def _snapshot(self) -> dict[str, tuple[object, str, object]]:
-        # repr tells 1 from True, as == does not; a custom type's objects may not show their contents in theirs.
-        columns, snapshots = instance_state(self.row).mapper.columns, {}
-        for name, value in self._mutable_values():
-            is_plain = isinstance(columns[name].type, JSON | ARRAY)
-            snapshots[name] = (value, repr(value), None if is_plain else deepcopy(value))
-        return snapshots
-
-    def _mutable_values(self) -> Iterator[tuple[str, object]]:
-        values, custom = self.row.__dict__, self.store.custom_attributes
-        for name in self.store.mutable_attributes:
-            if (value := values.get(name)) is not None and (name not in custom or _is_container(value)):
-                yield name, value
+        return self._edits.find() if self._edits else []
 
     def _refuse_loss(self) -> None:
         """Else the saga's sends and history would commit without its state, and without a version check."""
@@ -105,13 +93,22 @@ class Loaded:
             self.unit.fail(ConflictError(message))
 
 
+def follow_reloads(store: StateStore) -> None:
+    """Have a value that is loaded later than its state, or again, compared with what was then loaded."""
+    if store.mutable_attributes and not event.contains(store.cls, "refresh", _note_reload):
+        event.listen(store.cls, "refresh", _note_reload, raw=True, propagate=True)
+
+
+def _note_reload(instance: InstanceState[Any], context: object, names: Collection[str] | None) -> None:
+    unit = getattr(instance.session, "relayer_unit", None)
+    for tracker in unit.states.loaded if isinstance(unit, UnitOfWork) else ():
+        if isinstance(tracker, Loaded) and tracker.row is instance.obj():
+            tracker.note_reload(names)
+
+
 def put_back(document: object, fields: dict[str, Any]) -> None:
     """Only the fields that changed are replaced: the application may hold on to the others, and edit them later."""
     current = document.__dict__
     for name, value in fields.items():
         if current.get(name) != value or repr(current.get(name)) != repr(value):
             current[name] = value
-
-
-def _is_container(value: object) -> bool:
-    return isinstance(value, dict | list | set) or is_dataclass(value) or hasattr(type(value), "__pydantic_fields__")

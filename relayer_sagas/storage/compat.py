@@ -4,13 +4,17 @@ The fast paths use more, and can be turned off; these cannot. `tests/storage/tes
 installed version. Nothing here has a fallback, so a name that goes away raises.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from typing import Any, TypeVar
 
+import sqlalchemy.util
 from sqlalchemy import Connection, Engine, QueuePool
 from sqlalchemy.orm import InstanceState, Session, SessionTransaction
+from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.orm.session import SessionTransactionState
 from sqlalchemy.types import TypeEngine
+
+T = TypeVar("T")
 
 _COMMITTING = (SessionTransaction.commit.__name__, SessionTransaction._prepare_impl.__name__)
 
@@ -65,6 +69,11 @@ def has_committed(transaction: SessionTransaction) -> bool:
     return transaction._state is SessionTransactionState.COMMITTED
 
 
+def prepare_to_commit(session: Session) -> None:
+    """The first half of `commit()`: call the `before_commit` listeners, and flush. The session can then only end."""
+    autobegin(session)._prepare_impl()
+
+
 def is_committing(transaction: SessionTransaction | None) -> bool:
     running = transaction and transaction._current_fn
     return running is not None and running.__name__ in _COMMITTING  # type: ignore[union-attr]
@@ -80,6 +89,18 @@ def is_marked_deleted(session: Session, instance: InstanceState[Any]) -> bool:
     return instance in session._deleted
 
 
+def changes_of(session: Session) -> tuple[Collection[InstanceState[Any]], Collection[InstanceState[Any]], bool]:
+    """Its new objects, those that may have changed, and whether it deletes any, without building sets."""
+    return session._new.keys(), session.identity_map._modified, bool(session._deleted)
+
+
+def attach(session: Session, row: object) -> None:
+    """Put an unchanged, detached object in a session as a query would: no event fires, and nothing cascades."""
+    instance = instance_state(row)
+    instance.session_id = session.hash_key
+    session.identity_map.add(instance)
+
+
 def expunge_only(session: Session, instances: Iterable[InstanceState[Any]]) -> None:
     """`Session.expunge()` would cascade to others."""
     session._expunge_states(instances)
@@ -87,6 +108,17 @@ def expunge_only(session: Session, instances: Iterable[InstanceState[Any]]) -> N
 
 def variants_of(column_type: TypeEngine[Any]) -> dict[str, TypeEngine[Any]]:
     return dict(column_type._variant_mapping)
+
+
+def takes_context(default: Any) -> bool:
+    """Whether a column's callable default has an argument. SQLAlchemy wraps one that has none."""
+    return getattr(getattr(default.arg, "__code__", None), "co_filename", None) != sqlalchemy.sql.schema.__file__
+
+
+def wait_for(awaitable: Awaitable[T]) -> T:
+    """From blocking code that runs in SQLAlchemy's greenlet."""
+    result: T = (getattr(sqlalchemy.util, "await_", None) or sqlalchemy.util.await_only)(awaitable)
+    return result
 
 
 def is_orm_statement(statement: Any) -> bool:

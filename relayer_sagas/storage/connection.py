@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from datetime import datetime
 from enum import Enum, auto
-from functools import cached_property, partial
+from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -62,12 +62,9 @@ class WatchedConnection(InterceptedConnection):
     commits = 0
     severed = False
     silent = False
+    channel: Any = None  # what the fast paths keep for this connection
     _follows_savepoints = False
-
-    @cached_property
-    def cursors(self) -> dict[object, Any]:
-        """Kept by the fast paths for the statements that they run."""
-        return {}
+    _has_committed = False
 
     def execute(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(super().execute, args, kwargs)
@@ -79,9 +76,17 @@ class WatchedConnection(InterceptedConnection):
         return self.call(super().exec_driver_sql, args, kwargs)
 
     def around_commit(self, commit: Callable[[], None]) -> None:
+        if self._has_committed:
+            self._has_committed = False
+            return
         if self.guarded:
             self._refuse_to_end()
         self.call(commit, (), {})
+        self.commits += 1
+
+    def note_commit(self) -> None:
+        """A dialect has sent COMMIT behind its last statement, so `commit()` has nothing left to send."""
+        self._has_committed = True
         self.commits += 1
 
     def _refuse_to_end(self) -> NoReturn:
@@ -89,7 +94,7 @@ class WatchedConnection(InterceptedConnection):
         raise self.broken_rule
 
     def around_rollback(self, roll_back: Callable[[], None]) -> None:
-        self.waiting_since = monotonic()
+        self.waiting_since, self._has_committed = monotonic(), False
         try:
             roll_back()
         finally:

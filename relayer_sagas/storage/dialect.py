@@ -25,7 +25,6 @@ from relayer_sagas.storage.records import (
     Identity,
     Preload,
     QueuedMessage,
-    StateWrite,
     WriteSet,
 )
 from relayer_sagas.storage.state import states
@@ -108,15 +107,23 @@ class Dialect:
                 admissions.append(Admission.ADMITTED if is_first else Admission.DUPLICATE)
         return Admitted(now, admissions)
 
-    def flush(self, session: Session, versioned: Iterable[tuple[Any, str]]) -> Sequence[StateWrite]:
-        """Flush the session, but for any of these states, each with its version attribute, that `write` will save."""
+    def flush(self, connection: Connection, session: Session, states: Collection[Any]) -> Sequence[object]:
+        """Flush a session that nothing observes; or take all its changes, as the `rows` of a `WriteSet` to come."""
         session.flush()
         return ()
+
+    def can_wait(self, connection: Connection, rows: Sequence[object]) -> bool:
+        """Whether what `flush` took will be written the same after more of the application's code has run."""
+        return True
 
     def write(self, connection: Connection, work: WriteSet, now: datetime | None, *, notify: bool = False) -> set[str]:
         """Returns the consumers that have a message due at once. With `now` None, the database's clock is used."""
         writes.write(self.tables, connection, work, now or self.now(connection))
         return work.due()
+
+    def write_last(self, connection: Connection, work: WriteSet, now: datetime) -> set[str]:
+        """As `write`, when only `connection.commit()` follows. It may send COMMIT, if a stale row fails first."""
+        return self.write(connection, work, now)
 
     # The queue
 
@@ -178,6 +185,14 @@ class Dialect:
 
     def load_states(self, session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> Sequence[Any]:
         return states.load_many(session, mapper, identities)
+
+    def has_triggers(self, connection: Connection, tables: Collection[str]) -> bool:
+        """Whether writing a row of one of these tables may change other rows. True if it cannot say."""
+        return True
+
+    def explain(self, connection: Connection, mapper: Mapper[Any] | None) -> Iterable[str]:
+        """In sentences, which of its shortcuts this state cannot take; for None, which no delivery can."""
+        return ()
 
     # Waking other processes
 

@@ -1,7 +1,7 @@
 """What storage reads and writes, as plain values."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum, StrEnum, auto
@@ -9,7 +9,7 @@ from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from sqlalchemy.orm import Mapper, Session
+from sqlalchemy.orm import Mapper
 
 from relayer_sagas.messages.envelope import Envelope
 
@@ -88,32 +88,17 @@ class Entry:
         return values
 
 
-class StateShape(NamedTuple):
-    """Which attributes of which class a statement sets, the version last."""
-
-    mapper: Mapper[Any]
-    attributes: tuple[str, ...]
-    is_insert: bool = False
-
-
-@dataclass(slots=True)
-class StateWrite:
-    """A state's INSERT or UPDATE, which a dialect took from the session's flush to send with the other writes."""
-
-    shape: StateShape
-    values: list[Any]  # the attributes'; for an UPDATE, then the primary key's and the version that was loaded
-
-
 @dataclass(slots=True)
 class WriteSet:
     """What a transaction has buffered, in the order of writing."""
 
-    states: Sequence[StateWrite] = ()
+    rows: Sequence[object] = ()  # the application's, as `Dialect.flush` took them
     ended: list[str] = field(default_factory=list)  # sagas whose timeouts are all cancelled
     timeouts: dict[tuple[str, str], str | None] = field(default_factory=dict)  # by saga and name, the new message's id
     changed: list[str] = field(default_factory=list)  # sagas whose held messages are woken
     history: list[Entry] = field(default_factory=list)
     sends: list[QueuedMessage] = field(default_factory=list)  # one that has a claim is handed off, and given its `seq`
+    order_groups: Collection[str] = ()  # those that a row has left, whose next row is woken
 
     def due(self) -> set[str]:
         """The consumers that are sent something to claim at once."""
@@ -129,7 +114,6 @@ class Admission(Enum):
 class Preload(NamedTuple):
     """A state that a dialect may load with the admission of a single row, to save a round trip."""
 
-    session: Session
     mapper: Mapper[Any]
     identity: Identity
 
@@ -138,7 +122,7 @@ class Admitted(NamedTuple):
     now: datetime
     admissions: list[Admission]
     has_preloaded: bool = False
-    preloaded: Any = None  # the state, or None if there is none
+    preloaded: Any = None  # the state, in no session, or None if there is none
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from sqlalchemy import event
-
 from relayer_sagas.delivery.context import BaseContext, delivery_of
-from relayer_sagas.delivery.unit_of_work import Phase
+from relayer_sagas.delivery.effects import AfterWrite
 from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.testing.errors import HarnessError
 
@@ -52,13 +51,7 @@ class Faults:
         delivery = delivery_of(ctx)
         for fault in self._faults:
             if fault.consumer in (None, delivery.row.consumer) and any(type(message) is k.cls for k in fault.kinds):
-                unit = delivery.unit
-
-                @event.listens_for(unit.session, "before_commit")
-                def strike(session: object, fault: _Fault = fault, unit: Any = unit) -> None:
-                    if unit.phase is Phase.COMMITTING:  # and not a savepoint
-                        self._strike(fault)
-
+                delivery.add([AfterWrite(partial(self._strike, fault))])
                 break
         return call_next()
 

@@ -190,18 +190,18 @@ class Harness:
 
         `Any` stands for that None, so that a type checker accepts both `h.state(...).saga_status` and `is None`.
         """
-        return self._sandbox.call(partial(self._sagas().get, state, key, tenant=tenant))
+        return self._sandbox.call(partial(Sagas(self.app).get, state, key, tenant=tenant))
 
     def history(
         self, state: type, key: object, *, tenant: str | None = None, compensations: bool = False
     ) -> list[HistoryEntry]:
         """As `app.sagas.history`."""
-        read = partial(self._sagas().history, state, key, tenant=tenant, compensations=compensations)
+        read = partial(Sagas(self.app).history, state, key, tenant=tenant, compensations=compensations)
         return self._sandbox.call(read)
 
     def dead_letters(self, **filters: Any) -> list[DeadLetter]:
         """As `app.dead_letters.find`."""
-        return self._sandbox.call(partial(DeadLetters(lambda: self._sandbox.wiring.registry).find, **filters))
+        return self._sandbox.call(partial(DeadLetters(self.app).find, **filters))
 
     @contextmanager
     def session(self) -> Iterator[Session]:
@@ -276,9 +276,6 @@ class Harness:
             middleware = consumer.settings.middleware
             if self._faults not in middleware:
                 consumer.settings = replace(consumer.settings, middleware=(self._faults, *middleware))
-
-    def _sagas(self) -> Sagas:
-        return Sagas(lambda: self._sandbox.wiring.catalog)
 
 
 class ExploringHarness(Harness):

@@ -202,11 +202,11 @@ class Sandbox:
             router=self.router,
             signals=Signals([self]),
             make_context=lambda delivery: self.make_context(delivery),
-            session_setups=[],
+            session_setups=list(real.environment.session_setups),
         )
         wiring = Wiring.of(environment, real.catalog.known, _for_a_test)
         for spec in real.specs:
-            bind(spec, wiring)
+            bind(spec, wiring, is_checked=True)
         self.router.stubs = Stubs(wiring.registry)
         wiring.registry.add(Runner(self.router.stubs.consumer))
         return wiring
@@ -229,7 +229,7 @@ def _check(app: BaseRelayer, url: str | URL | None) -> URL | None:
         raise HarnessError("This application has a running worker, which would lose its database. Stop it first.")
     wiring.registry.require_all_built()
     server = None if url is None else urls.parse_url(url, is_async=wiring.environment.runtime.is_async)
-    if server is not None and server.get_backend_name() == "postgresql":
+    if server is not None and server.get_backend_name() != "sqlite":
         return server
     for store in wiring.catalog.stores.values():
         if isinstance(store, MappedStore) and store.is_xmin:

@@ -36,6 +36,8 @@ def seed(
     text = None if key is None else key_text(key if isinstance(key, tuple) else (key,))
     with sandbox.slot.transaction() as connection, Session(connection, expire_on_commit=False) as session:
         row = store.new_row(state, session, database, text, tenant)
+        if isinstance(store, DocumentStore):
+            store.write_back(row, store.body_of(state))
         row.saga_status, row.saga_updated_at = row.saga_status or SagaStatus.ACTIVE, now
         if row.saga_status == SagaStatus.COMPENSATING or (timeouts and row.saga_status != SagaStatus.ACTIVE):
             raise HarnessError(

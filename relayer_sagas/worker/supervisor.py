@@ -10,7 +10,7 @@ from functools import partial
 from time import monotonic
 
 from relayer_sagas.base.errors import ConfigurationError, DatabaseUnavailableError, TimeLimitError
-from relayer_sagas.delivery.registry import Registry
+from relayer_sagas.delivery.registry import HasRegistry
 from relayer_sagas.storage.connection import SILENCE_SECONDS
 from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.worker.backlog import Backlog
@@ -39,10 +39,10 @@ class Vitals:
 
 
 class Supervisor:
-    def __init__(self, registry: Callable[[], Registry], settings: Settings) -> None:
+    def __init__(self, app: HasRegistry, settings: Settings) -> None:
         """It serves whichever registry is current when it starts."""
-        self.runtime = registry().environment.runtime
-        self._registry = registry
+        self.runtime = app.__registry__().environment.runtime
+        self._registry = app.__registry__
         self._settings = settings
         self._is_stopping = False
         self._is_started = False

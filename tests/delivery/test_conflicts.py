@@ -242,7 +242,7 @@ def test_within_one_application_a_key_runs_one_at_a_time_and_other_keys_go_on(po
     assert runs == [1, 2, 3, 4, 5]
 
 
-def test_a_failed_delivery_leaves_the_gate_open(app):
+def test_a_failed_delivery_leaves_the_key_lock_open(app):
     pipeline = serve(app, Counting())
     assert [deliver(pipeline, Step(1, name)) for name in ("reply", "start")] == [Outcome.DEAD_LETTERED, Outcome.APPLIED]
     assert dead_letter(app).error_type == "SagaNotFoundError"

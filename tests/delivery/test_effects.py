@@ -23,5 +23,5 @@ def test_every_member_of_the_union_is_known_to_the_writer(kind):
     effect = object.__new__(kind)
     for name in getattr(kind, "__dataclass_fields__", ()):
         setattr(effect, name, None)
-    is_stored = kind not in (effects.Outgoing, effects.AfterWrite, effects.Decision)
+    is_stored = kind not in (effects.Outgoing, effects.Ended, effects.AfterWrite, effects.Decision)
     assert (effects.write_set([effect]) != effects.write_set([])) is is_stored

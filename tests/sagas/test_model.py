@@ -94,7 +94,7 @@ class Machine(RuleBasedStateMachine):
         self.app, self.state, self.saga, self.deliver, self.seen = app, state, saga, deliver, seen
         self.model, self.clock = Reference(), Clock()
         self.clock.drive(app)
-        self.sent, self.claimed, self.buried = [], [], {}
+        self.sent, self.claimed, self.dead_lettered = [], [], {}
         for table in TABLES:
             app.execute(f"DELETE FROM {table}")
 
@@ -146,10 +146,10 @@ class Machine(RuleBasedStateMachine):
         if key in self.model.sagas:
             assert self.app.sagas.reject(self.state, key, "by hand") == self.model.reject(key)
 
-    @precondition(lambda self: self.buried)
+    @precondition(lambda self: self.dead_lettered)
     @rule()
     def replay(self):
-        number, job = self.buried.popitem()
+        number, job = self.dead_lettered.popitem()
         self.app.dead_letters.replay(number)
         self.model.replay(job)
 
@@ -160,8 +160,8 @@ class Machine(RuleBasedStateMachine):
         assert outcome is Outcome[expected.upper()]
         self.seen[expected] += 1
         if outcome is Outcome.DEAD_LETTERED:
-            [number] = {letter.id for letter in self.app.dead_letters.find()} - set(self.buried)
-            self.buried[number] = job
+            [number] = {letter.id for letter in self.app.dead_letters.find()} - set(self.dead_lettered)
+            self.dead_lettered[number] = job
         real, saga = self.app.sagas.get(self.state, job.key), self.model.sagas.get(job.key)
         assert (real and (real.saga_status, real.log)) == (saga and (saga.status, saga.log))
 
@@ -169,7 +169,7 @@ class Machine(RuleBasedStateMachine):
         """With no more faults, everything finishes."""
         for key in KEYS:
             self.send(key, "start", "a", 0, None)
-        while self.buried:
+        while self.dead_lettered:
             self.replay()
         while self.model.queue or self.claimed:
             self.wait_and_claim(60)

@@ -230,7 +230,7 @@ def test_parallel_messages_have_separate_scopes_and_the_loser_is_rerun_not_merge
     assert [scope.state.items for scope in scopes[2:]] == [items]
 
 
-def test_within_one_relayer_a_key_runs_one_at_a_time_and_its_gate_is_freed(postgres_app):
+def test_within_one_relayer_a_key_runs_one_at_a_time_and_its_lock_is_freed(postgres_app):
     app, released, calls = postgres_app, Event(), []
     queues = wiring_of(app.real).environment.key_locks._queues
 

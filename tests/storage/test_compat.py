@@ -1,12 +1,16 @@
 """Each private name of SQLAlchemy's that the library relies on does what it did, in the installed version."""
 
 import ast
+import asyncio
+from functools import partial
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
-from sqlalchemy import Integer, Text, create_engine, event, inspect, make_url, select, text
+from sqlalchemy import Column, Integer, Text, create_engine, event, inspect, make_url, select, text
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session
+from sqlalchemy.util import greenlet_spawn
 
 from relayer_sagas.storage import compat
 from tests.delivery.accounts import Account
@@ -143,3 +147,41 @@ def test_what_one_engine_compiled_serves_the_next(engine):
         compat.give_compiled(second, compat.take_compiled(engine))
     second.dispose()
     assert (hits, len(heard)) == (["CACHE_MISS", "CACHE_HIT"], 1)
+
+
+def test_preparing_calls_before_commit_and_flushes_once_and_leaves_the_commit_to_come(engine):
+    seen = []
+    with Session(engine) as session:
+        event.listen(session, "before_commit", lambda session: seen.append(len(session.new)))
+        event.listen(session, "after_commit", lambda session: seen.append("committed"))
+        connection = session.connection()
+        session.add(Account(id=1))
+        compat.prepare_to_commit(session)
+        assert (seen, connection.scalar(select(Account.id))) == ([1], 1)
+        session.commit()
+    assert seen == [1, "committed"]
+
+
+def test_an_attached_object_is_found_and_its_changes_are_listed(engine):
+    with Session(engine, expire_on_commit=False) as session, session.begin():
+        session.add(old := Account(id=1))
+    with Session(engine) as session:
+        compat.attach(session, old)
+        assert session.get(Account, 1) is old
+        assert not any(compat.changes_of(session))
+        old.total += 1
+        session.add(new := Account(id=2))
+        new_ones, changed, deletes = compat.changes_of(session)
+        assert (list(new_ones), list(changed), deletes) == ([inspect(new)], [inspect(old)], False)
+        session.delete(old)
+        assert compat.changes_of(session)[2]
+
+
+def test_a_default_that_takes_the_context_is_told_from_one_that_does_not():
+    functions = [lambda context: 1, lambda: 1, dict, uuid4, partial(int, "1"), lambda optional=1: 1]
+    taking = [compat.takes_context(Column("c", Integer, default=each).default) for each in functions]
+    assert taking == [True, False, False, False, False, False]
+
+
+def test_blocking_code_awaits_through_the_greenlet():
+    assert asyncio.run(greenlet_spawn(lambda: compat.wait_for(asyncio.sleep(0, "done")))) == "done"

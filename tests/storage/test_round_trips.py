@@ -13,10 +13,9 @@ from tests.support.proxy import Proxy
 @pytest.mark.direct_connection
 @pytest.mark.parametrize("account", [1, 2], ids=["existing", "new"])
 @pytest.mark.parametrize("do", ["add", "timer", "cancel", "complete"])
-def test_a_delivery_is_four_round_trips(postgres_url, do, account):
-    """BEGIN; admit and load; save the state with its history and timeouts; COMMIT."""
+def test_a_delivery_is_two_round_trips(postgres_url, do, account):
+    """BEGIN, admit and load; then save the state with its history and timeouts, and COMMIT."""
     with Proxy(postgres_url) as proxy:
-        # Preparing a statement is one more, once for each connection.
         engine = create_engine(proxy.url, connect_args={"prepare_threshold": None})
         app = Relayer(engine)
         ledger = app.consumer("ledger").saga(Ledger()).build()
@@ -24,7 +23,7 @@ def test_a_delivery_is_four_round_trips(postgres_url, do, account):
         ledger.deliver(Envelope.of(Act(account=1)))
         before = proxy.round_trips
         assert ledger.deliver(Envelope.of(Act(account=account, do=do))) is Outcome.APPLIED
-        assert proxy.round_trips - before == 4
+        assert proxy.round_trips - before == 2
         engine.dispose()
 
 
@@ -40,5 +39,5 @@ def test_a_send_adds_no_round_trip(postgres_url):
             for _ in range(20):
                 app.send(session, Act(account=1, do="send"))
         drain_only(app, "ledger")
-        assert min(after - before for before, after in pairwise(marks)) == 4
+        assert min(after - before for before, after in pairwise(marks)) == 2
         engine.dispose()

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
-from sqlalchemy import URL, ColumnElement, Connection, Engine, Executable, func, select, tuple_
+from sqlalchemy import URL, ColumnElement, Connection, Engine, func, select, tuple_
 from sqlalchemy import Row as Record
 from sqlalchemy.orm import Mapper, Session
 
@@ -21,7 +22,9 @@ from relayer_sagas.storage.postgres import (
     merged_write,
     notifications,
 )
+from relayer_sagas.storage.postgres.catalog import Catalog
 from relayer_sagas.storage.postgres.fast.paths import FastPaths
+from relayer_sagas.storage.queue import order_groups
 from relayer_sagas.storage.records import (
     Admitted,
     Claimed,
@@ -29,7 +32,6 @@ from relayer_sagas.storage.records import (
     Identity,
     Preload,
     QueuedMessage,
-    StateWrite,
     WriteSet,
     digest,
 )
@@ -41,7 +43,6 @@ _SERVER_TIME = select(func.statement_timestamp(type_=UtcDateTime))
 _CREATION_LOCK = 0x72656C61796572  # any number that other programs are unlikely to use
 _OUTAGE_STATES = ("53100", "53300", "57P0")  # disk or connections used up; the server going down or starting
 _DEADLOCK = "40P01"
-_KEPT_BYTES = 2**16  # a fast path's cursor holds on to its last parameters
 
 
 class PostgresDialect(UpsertingDialect):
@@ -52,7 +53,8 @@ class PostgresDialect(UpsertingDialect):
     def __init__(self, schema: str | None, clock: Clock | None = None) -> None:
         super().__init__(schema, clock)
         self._channel = f"relayer_{digest(schema or '')[:16]}"
-        self._fast = FastPaths()
+        self._catalog = Catalog()
+        self._fast = FastPaths(self._catalog)
 
     def make_engine(self, url: URL, *, is_async: bool) -> Engine:
         return engines.make_engine(url, is_async=is_async)
@@ -75,42 +77,26 @@ class PostgresDialect(UpsertingDialect):
     ) -> Admitted:
         given = self.given_time()
         values = admission.values(rows, time_limit, given)
-        loaded = None
-        if len(rows) > 1:
-            record: Sequence[Any] = connection.execute(admission.of_many(self.tables), values).one()
-        elif preload and (loaded := self._fast.preload(connection, admission.of_one(self.tables), values, preload)):
-            record = loaded.record
+        loaded = preload and self._fast.preload(connection, admission.of_one(self.tables), values, preload)
+        if loaded:
+            record, state = loaded
         else:
-            record = self._one(connection, admission.of_one(self.tables), values)
+            statement = admission.of_one(self.tables) if len(rows) == 1 else admission.of_many(self.tables)
+            [record], state = self._fast.execute(connection, [(statement, values)]), None
         admissions, backend = admission.read(record, rows)
-        return Admitted(self._began(connection, backend, given), admissions, bool(loaded), loaded and loaded.state)
+        return Admitted(self._began(connection, backend, given), admissions, bool(loaded), state)
 
-    def flush(self, session: Session, versioned: Iterable[tuple[Any, str]]) -> Sequence[StateWrite]:
-        taken = self._fast.save(session, versioned)
-        session.flush()
-        return taken
+    def flush(self, connection: Connection, session: Session, states: Collection[Any]) -> Sequence[object]:
+        return self._fast.save(connection, session, states) or super().flush(connection, session, states)
+
+    def can_wait(self, connection: Connection, rows: Sequence[object]) -> bool:
+        return self._fast.bind(connection, rows)
 
     def write(self, connection: Connection, work: WriteSet, now: datetime | None, *, notify: bool = False) -> set[str]:
-        due, parts = work.due(), merged_write.parts_of(work)
-        if notify and due:
-            parts["notify"] = [[self._channel, consumer] for consumer in due]
-        state = self._fast.write_or_merge(connection, work.states) if work.states else None
-        for piece in merged_write.pieces(parts) if parts or state else ():
-            text = as_json(piece)
-            values = {"relayer_parts": text, "relayer_now": now, **(state.values if state else {})}
-            statement = merged_write.merged(self.tables, tuple(piece), state.statement if state else None)
-            is_small = len(text) < _KEPT_BYTES
-            record = (
-                self._one(connection, statement, values) if is_small else connection.execute(statement, values).one()
-            )
-            saved, woken, handed_off, _ = record
-            if state:
-                state.require_saved(saved)
-                state = None
-            if handed_off:
-                next(row for row in work.sends if row.claim is not None).seq = handed_off
-            due.update(woken or ())
-        return due
+        return self._write(connection, work, now, notify=notify, commit=False)
+
+    def write_last(self, connection: Connection, work: WriteSet, now: datetime) -> set[str]:
+        return self._write(connection, work, now, notify=False, commit=True)
 
     def claim(self, slot: Transactions, request: ClaimRequest) -> Claimed:
         return claims.claim(self.tables, slot, request, self.given_time)
@@ -125,6 +111,12 @@ class PostgresDialect(UpsertingDialect):
         if (statement := arrays.load_by_keys(mapper)) is None:
             return super().load_states(session, mapper, identities)
         return session.scalars(statement, {"keys": [key for (key,) in identities]}).unique().all()
+
+    def has_triggers(self, connection: Connection, tables: Collection[str]) -> bool:
+        return any(each.has_triggers or each.has_rules for each in self._catalog.facts(connection, tables, max_age=0))
+
+    def explain(self, connection: Connection, mapper: Mapper[Any] | None) -> Iterable[str]:
+        return self._fast.explain(connection, mapper)
 
     def notify(self, connection: Connection, consumers: Iterable[str]) -> None:
         connection.execute(select(*(func.pg_notify(self._channel, consumer) for consumer in consumers)))
@@ -165,8 +157,27 @@ class PostgresDialect(UpsertingDialect):
             return arrivals.store_and_reserve(self.tables, connection, list(rows), now)
         return super()._store_and_reserve(connection, rows, now)
 
-    def _one(self, connection: Connection, statement: Executable, values: dict[str, Any]) -> Sequence[Any]:
-        return self._fast.execute(connection, statement, values) or connection.execute(statement, values).one()
+    def _write(
+        self, connection: Connection, work: WriteSet, now: datetime | None, *, notify: bool, commit: bool
+    ) -> set[str]:
+        due, parts, tables = work.due(), merged_write.parts_of(work), self.tables
+        if notify and due:
+            parts["notify"] = [[self._channel, consumer] for consumer in due]
+        pieces = list(merged_write.pieces(parts)) if parts else []
+        statements = [
+            (merged_write.merged(tables, tuple(piece), None), {"relayer_parts": as_json(piece), "relayer_now": now})
+            for piece in pieces
+        ]
+        statements += order_groups.advancing(tables, work.order_groups, now)
+        if not (statements or work.rows):
+            return due
+        merge = partial(merged_write.merged, tables, tuple(pieces[0])) if pieces else None
+        records = self._fast.execute(connection, statements, writes=work.rows, merge=merge, commit=commit)
+        for _, woken, handed_off, _ in records[: len(pieces)]:
+            if handed_off:
+                next(row for row in work.sends if row.claim is not None).seq = handed_off
+            due.update(woken or ())
+        return due
 
     def _began(self, connection: WatchedConnection, backend: Backend, given: datetime | None) -> datetime:
         connection.backend = backend

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import Executable, Insert, Update, func, literal_column, select, text
+from sqlalchemy import Executable, literal_column, select
 from sqlalchemy.sql.expression import ColumnElement
 
 from relayer_sagas.storage.postgres.json_rows import declared, decoded
@@ -121,17 +121,17 @@ def pieces(parts: Parts) -> Iterator[Parts]:
 
 
 @lru_cache(maxsize=1024)
-def merged(tables: Tables, names: tuple[str, ...], state: Insert | Update | None) -> Executable:
-    """It returns how many states it updated, the consumers of the rows it woke, and the claimed send's sequence."""
+def merged(tables: Tables, names: tuple[str, ...], saved: ColumnElement[Any] | None) -> Executable:
+    """It returns `saved`, the consumers of the rows it woke, the claimed send's sequence, and the notifications sent.
+
+    `saved` writes a state. It is read first, so the state is locked before any other row is touched, as after a flush.
+    """
     steps = {"relayer_given": _GIVEN}
     for name in names:
         steps |= _PARTS[name]
     results: list[ColumnElement[Any]] = [
         literal_column(sql if name in names else "NULL") for name, sql in _RESULTS.items()
     ]
-    saved: ColumnElement[Any] = literal_column("0")
-    if state is not None:
-        # Read first, so the state is locked before any other row is touched, as it is after a flush.
-        saved = select(func.count()).select_from(state.returning(text("1")).cte("relayer_saved")).scalar_subquery()
-    labelled = (result.label(f"result_{index}") for index, result in enumerate([saved, *results]))
+    first = literal_column("NULL") if saved is None else saved
+    labelled = (result.label(f"result_{index}") for index, result in enumerate([first, *results]))
     return select(*labelled).add_cte(*ctes(tables, steps))

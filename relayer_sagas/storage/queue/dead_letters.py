@@ -43,7 +43,7 @@ def find(
 def lock(tables: Tables, connection: Connection, where: Conditions, limit: int | None) -> list[Record[Any]]:
     """The first that match, locked in the order of their ids, so that two bulk operations cannot deadlock."""
     table = tables.dead_letters
-    query = select(*columns(table, ("seq", "consumer", "type", "message_id", "line", "undo"))).where(*where)
+    query = select(*columns(table, ("seq", "consumer", "type", "message_id"))).where(*where)
     return list(connection.execute(query.order_by(table.c.seq).limit(limit).with_for_update()))
 
 

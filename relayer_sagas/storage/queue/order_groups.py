@@ -45,7 +45,12 @@ def keep_heads(tables: Tables, connection: Connection, rows: list[QueuedMessage]
 def advance(tables: Tables, connection: Connection, order_groups: Collection[str], now: datetime) -> None:
     """Wake the next row of each group. Call it after deleting a row of the group, in a later statement."""
     if order_groups:
-        connection.execute(_advance(tables), [{"of_group": order_group, "now": now} for order_group in order_groups])
+        connection.execute(_advance(tables), [values for _, values in advancing(tables, order_groups, now)])
+
+
+def advancing(tables: Tables, groups: Collection[str], now: datetime | None) -> list[tuple[Executable, dict[str, Any]]]:
+    """The statements of `advance`."""
+    return [(_advance(tables), {"of_group": group, "now": now}) for group in groups]
 
 
 def _first_of(table: FromClause, order_group: ColumnElement[str]) -> Select[Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Executable, bindparam, delete, insert, update
 
+from relayer_sagas.storage.queue import order_groups
 from relayer_sagas.storage.records import QueuedMessage, WriteSet
 from relayer_sagas.storage.tables import Tables
 
@@ -31,6 +32,7 @@ def write(tables: Tables, connection: Connection, work: WriteSet, now: datetime)
             for row, is_parked in with_parking(work.sends)
         ]
         connection.execute(steps["send"], rows)
+    order_groups.advance(tables, connection, work.order_groups, now)
 
 
 def replaced_timeouts(work: WriteSet) -> list[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import re
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -59,6 +59,10 @@ class SqliteDialect(UpsertingDialect):
 
     def lock_states(self, session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> None:
         """`begin_writing` has locked everything."""
+
+    def has_triggers(self, connection: Connection, tables: Collection[str]) -> bool:
+        triggered = connection.exec_driver_sql("SELECT lower(tbl_name) FROM sqlite_master WHERE type = 'trigger'")
+        return not {name.lower() for name in tables}.isdisjoint(triggered.scalars())
 
     def classify(self, error: BaseException | None) -> Fault:
         code = getattr(error, "sqlite_errorcode", 0)

@@ -39,7 +39,7 @@ class Describer:
         self._compensating = {
             store.name
             for store in catalog.stores.values()
-            if any(each.compensate for each in catalog.definitions_of(store))
+            if any(each.undoes for each in catalog.definitions_of(store))
         }
 
     def lines(self, situation: Situation) -> list[str]:

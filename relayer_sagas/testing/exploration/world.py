@@ -13,9 +13,9 @@ from sqlalchemy import URL, MetaData
 
 from relayer_sagas.app.relayer import BaseRelayer
 from relayer_sagas.base.outcomes import Outcome
-from relayer_sagas.delivery.effects import Changed
+from relayer_sagas.delivery.effects import Ended
 from relayer_sagas.messages.declare import message_type, message_types
-from relayer_sagas.storage.records import QueuedMessage, digest, saga_id_parts
+from relayer_sagas.storage.records import Purpose, QueuedMessage, digest, saga_id_parts
 from relayer_sagas.testing.database.scratch import Waiting
 from relayer_sagas.testing.database.snapshots import snapshots_of
 from relayer_sagas.testing.errors import HarnessError
@@ -267,10 +267,9 @@ class World:
 
 
 def _ending(effects: list[object], row: QueuedMessage, outcome: Outcome) -> str:
-    ended = {effect.saga_id for effect in effects if type(effect) is Changed and effect.ended}
-    if row.undo or outcome is not Outcome.APPLIED or not ended:
+    if row.purpose is Purpose.COMPENSATION or outcome is not Outcome.APPLIED:
         return ""
     for effect in effects:
         if type(effect) is QueuedMessage and effect.undo:
             return f"rejects the saga ({json.loads(effect.undo)['reason']})"
-    return "completes the saga"
+    return "completes the saga" if any(type(effect) is Ended for effect in effects) else ""

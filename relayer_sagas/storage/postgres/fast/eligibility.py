@@ -1,21 +1,25 @@
 """What may take a fast path. Each function returns why not, or None."""
 
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.orm import InstanceState, Mapper, Session
-from sqlalchemy.orm.attributes import instance_state
+from sqlalchemy.orm import InstanceState, Mapper
 from sqlalchemy.orm.base import NO_VALUE
 
-from relayer_sagas.storage.types import is_custom
+from relayer_sagas.storage import compat
+from relayer_sagas.storage.postgres.catalog import TableFacts
+from relayer_sagas.storage.postgres.fast.rows import Shape
+from relayer_sagas.storage.postgres.fast.statements import compile_once
+from relayer_sagas.storage.state import observers
 
 TESTED_SQLALCHEMY = ("2.0.", "2.1.")
+TESTED_PSYCOPG = ("3.2.", "3.3.")
 
 _HARMLESS_OPTIONS = {"isolation_level"}
-_SESSION_METHODS = frozenset(name for name, member in vars(Session).items() if callable(member)) - {"__init__"}
 
 
 def of_process() -> str | None:
@@ -27,8 +31,10 @@ def of_process() -> str | None:
 
 
 def of_connection(connection: sa.Connection) -> str | None:
-    if connection._has_events or connection.engine._has_events or connection.dialect.dispatch.do_execute:
-        return "the engine has listeners"
+    """For going straight to the driver."""
+    dispatch = connection.dialect.dispatch
+    if connection._has_events or connection.engine._has_events or dispatch.do_execute or dispatch.do_executemany:
+        return "the engine has event listeners"
     if connection._echo:
         return "the engine logs its statements"
     if not connection._execution_options.keys() <= _HARMLESS_OPTIONS:
@@ -38,123 +44,139 @@ def of_connection(connection: sa.Connection) -> str | None:
     return None
 
 
-def of_loading(session: Session, mapper: Mapper[Any]) -> str | None:
-    """The ORM must load this class by filling in its columns, with nothing listening."""
-    if session.dispatch.do_orm_execute or session.dispatch.loaded_as_persistent:
-        return "the session has listeners for loading"
-    if mapper.class_manager.dispatch.load:
-        return "the state has a reconstructor or a listener for loading"
-    cls: type = type(session)
-    # A backref or a column may be added to a class at any time.
-    return _of_session_class(cls) or _of_loaded_class(mapper, len(mapper.attrs))
-
-
-def of_flush(session: Session, states: Iterable[Any]) -> str | None:
-    """A flush must have nothing to do but save these states."""
-    dispatch = session.dispatch
-    if dispatch.before_flush or dispatch.after_flush or dispatch.after_flush_postexec:
-        return "the session has listeners for flushing"
-    tracked = set(map(instance_state, states))
-    if session._deleted or not tracked.issuperset(session._new) or not tracked >= session.identity_map._modified:
-        return "other rows have changed"
-    cls: type = type(session)
-    return _of_session_class(cls)
-
-
-def of_saving(row: Any, version_attribute: str) -> str | None:
-    """A flush must do nothing for this state but issue one INSERT or UPDATE of the values that it holds."""
-    instance = instance_state(row)
-    if reason := _of_saved_class(instance.mapper):
-        return reason
-    return _of_insert(instance, version_attribute) if instance.pending else _of_update(instance)
-
-
-def _of_insert(instance: InstanceState[Any], version_attribute: str) -> str | None:
-    mapper, session, current = instance.mapper, instance.session, instance.dict
-    if mapper.dispatch.before_insert or mapper.dispatch.after_insert:
-        return "the state has listeners for inserting"
-    if session is None or session.dispatch.pending_to_persistent:
-        return "the session has listeners for inserting"
-    if version_attribute in current:
-        return "the new state was given a version"
-    for name, column in mapper.columns.items():
-        value = current.get(name)
-        if _is_sql(value):
-            return f"{name} is a SQL expression"
-        is_omitted = value is None and not (name in current and column.type.should_evaluate_none)
-        has_default = column.default is not None or column.server_default is not None or column.primary_key
-        if is_omitted and has_default and name != version_attribute:
-            return f"{name} is left to its default"
-    if mapper.identity_key_from_instance(instance.obj()) in session.identity_map:
-        return "the session holds another state with its key"
+def of_driver(connection: sa.Connection) -> str | None:
+    """For pipelining."""
+    if connection.dialect.driver != "psycopg":
+        return f"{connection.dialect.driver} cannot send several statements at once"
+    psycopg, driver = sys.modules["psycopg"], compat.driver_of(connection)
+    if not psycopg.__version__.startswith(TESTED_PSYCOPG):
+        return f"pipelining was not tested on psycopg {psycopg.__version__}"
+    if not psycopg.capabilities.has_pipeline():
+        return "libpq is older than version 14"
+    kinds = (type(driver), driver.cursor_factory)
+    if kinds not in ((psycopg.Connection, psycopg.Cursor), (psycopg.AsyncConnection, psycopg.AsyncCursor)):
+        return "psycopg has a connection or cursor class of the application's"
+    if driver.autocommit or driver.pgconn.pipeline_status:
+        return "psycopg's connection is in a mode of the application's"
     return None
 
 
-def _of_update(instance: InstanceState[Any]) -> str | None:
+def of_loading(mapper: Mapper[Any]) -> str | None:
+    """The ORM must load this class by filling in its columns."""
+    return observers.of_loading(mapper) or _of_class(mapper, len(mapper.attrs))
+
+
+def of_saving(mapper: Mapper[Any]) -> str | None:
+    """A flush must do nothing for an object of this class but issue one statement."""
+    return observers.of_saving(mapper) or _of_saved_class(mapper, len(mapper.attrs))
+
+
+def of_object(instance: InstanceState[Any]) -> str | None:
     mapper, current = instance.mapper, instance.dict
-    if instance.key is None:
-        return "the state is in no session"
-    if mapper.dispatch.before_update or mapper.dispatch.after_update:
-        return "the state has listeners for updating"
-    settable = _settable(mapper)
+    if reason := of_saving(mapper):
+        return reason
+    settable = _settable(mapper, instance.key is None)
     for name in instance.committed_state:
         value = current.get(name, NO_VALUE)
-        if name not in settable or value is NO_VALUE or _is_sql(value):
-            return f"{name} was not given a plain value"
+        if name not in settable or value is NO_VALUE:
+            return f"{name} was set or deleted, and is not a plain column"
+        if hasattr(value, "__clause_element__") or isinstance(value, sa.ClauseElement):
+            return f"{name} is a SQL expression"
+    if instance.key is None and instance.session and instance.session.identity_map:
+        key = tuple([current.get(name) for name in _key_names(mapper)])
+        if (mapper.class_, key, None) in instance.session.identity_map:
+            return "the session holds another object with its key"
+    return None
+
+
+def of_shape(mapper: Mapper[Any], shape: Shape, dialect: sa.Dialect) -> str | None:
+    if (shape.defaults or shape.generated) and mapper.class_manager.dispatch.refresh_flush:
+        return "the class has listeners for the values that a flush makes"
+    if shape.generated and mapper.class_manager.dispatch.expire:
+        return "the class has listeners for expiry"
+    return _of_shape(mapper, shape, dialect)
+
+
+def of_tables(mappers: Sequence[Mapper[Any]], facts: Sequence[TableFacts], inserts_state: bool) -> str | None:
+    """For a state, which comes first, and new rows. The ORM's own order of writing must make no difference."""
+    if any(each.has_rules for each in facts):
+        return "a table has rules, or is a view"
+    if len(mappers) == 1:
+        return None
+    if any(each.has_triggers for each in facts):
+        return "a table has triggers, and the delivery writes several rows"
+    state, names = mappers[0], [mapper.local_table.name for mapper in mappers]  # type: ignore[attr-defined]
+    new = set(names[1:])
+    if any(each.refers_to & new for each in facts) or names[0] in new:
+        return "a row may refer to a new one"
+    for mapper, each in zip(mappers[1:], facts[1:], strict=True):
+        if inserts_state and names[0] in each.refers_to and not _is_written_after(mapper, state, len(mapper.attrs)):
+            return "a new row refers to the new state, and no relationship tells the ORM their order"
     return None
 
 
 @lru_cache(maxsize=512)
-def _of_session_class(cls: type) -> str | None:
-    for base in cls.__mro__[: cls.__mro__.index(Session)]:
-        overridden = vars(base).keys() & _SESSION_METHODS
-        if overridden and not base.__module__.startswith("relayer_sagas."):
-            return f"{base.__name__} overrides Session.{min(overridden)}"
-    return None
-
-
-@lru_cache(maxsize=512)
-def _of_loaded_class(mapper: Mapper[Any], attributes: int) -> str | None:
-    if mapper.inherits or mapper.polymorphic_map or mapper.polymorphic_on is not None:
-        return "the state has mapped inheritance"
-    if len(mapper.column_attrs) != attributes:
-        return "the state has attributes that are not columns"
+def _of_class(mapper: Mapper[Any], attributes: int) -> str | None:
+    name, table = mapper.class_.__name__, mapper.local_table
+    if mapper.inherits or mapper.polymorphic_map or mapper.polymorphic_on is not None or mapper.concrete:
+        return f"{name} has mapped inheritance"
+    if not isinstance(table, sa.Table):
+        return f"{name} is not mapped to a table"
     for each in mapper.column_attrs:
-        if each.deferred or len(each.columns) != 1 or not _is_own_column(mapper, each.columns[0]):
-            return f"{each.key} is deferred or computed"
-        # For a missing row an outer join gives NULLs, which the type of a NOT NULL column need not be able to read.
-        if is_custom(each.columns[0].type):
-            return f"{each.key} has a custom type"
+        if len(each.columns) != 1 or not isinstance(each.columns[0], sa.Column) or each.columns[0].table is not table:
+            return f"{each} is not one column of its table"
+        if each.deferred and each.columns[0] in set(mapper.primary_key):
+            return f"{each} is a deferred key"
     return None
 
 
 @lru_cache(maxsize=512)
-def _of_saved_class(mapper: Mapper[Any]) -> str | None:
-    table = mapper.local_table
-    if mapper.inherits is not None:
-        return "the state has mapped inheritance"
-    if mapper.relationships:
-        return "the state has relationships"
-    if not callable(mapper.version_id_generator):
-        return "the database makes the state's version"
-    if not all(_is_own_column(mapper, column) for column in mapper.columns):
-        return "the state has a computed attribute"
-    if any(column.onupdate or column.server_onupdate for column in table.columns):
-        return "a column has onupdate"
+def _of_saved_class(mapper: Mapper[Any], attributes: int) -> str | None:
+    name, table = mapper.class_.__name__, mapper.local_table
+    if reason := _of_class(mapper, attributes):
+        return reason
+    if mapper.version_id_col is not None and not callable(mapper.version_id_generator):
+        return f"the database makes {name}'s version"
     if len(mapper.columns) != len(table.columns):
-        return "a column is not mapped, and may have a default"
+        return f"a column of {name}'s table is not mapped, and may have a default"
+    if mapper._delete_orphans or any(each.post_update for each in mapper.relationships):
+        return f"a relationship has {name} deleted as an orphan, or updated twice"
     return None
 
 
+@lru_cache(maxsize=2048)
+def _of_shape(mapper: Mapper[Any], shape: Shape, dialect: sa.Dialect) -> str | None:
+    table: Any = mapper.local_table
+    if any(default.is_callable and compat.takes_context(default) for _, default in shape.defaults):
+        return "a default reads its statement's context"
+    if shape.is_insert and shape.generated and not table.implicit_returning:
+        return "the table does not allow RETURNING"
+    for column in (mapper.columns[name] for name in shape.generated):
+        has_default = column.default is not None or column.server_default is not None
+        if column.primary_key and not (shape.is_insert and (has_default or column is table.autoincrement_column)):
+            return "part of the primary key is unset"
+    if not shape.is_insert and shape.generated and mapper.eager_defaults is True:
+        return "the class has eager_defaults"
+    return None if compile_once(dialect, shape.statement) else "its statement is worked out at each run"
+
+
 @lru_cache(maxsize=512)
-def _settable(mapper: Mapper[Any]) -> frozenset[str]:
-    fixed = {*mapper.primary_key, mapper.version_id_col}
+def _is_written_after(mapper: Mapper[Any], state: Mapper[Any], attributes: int) -> bool:
+    def leads(source: Mapper[Any], direction: str, target: Mapper[Any]) -> bool:
+        related = (each for each in source.relationships if not each.viewonly and not each.post_update)
+        return any(each.mapper is target and each.direction.name == direction for each in related)
+
+    return leads(state, "ONETOMANY", mapper) or leads(mapper, "MANYTOONE", state)
+
+
+@lru_cache(maxsize=1024)
+def _settable(mapper: Mapper[Any], is_new: bool) -> Collection[str]:
+    fixed = {mapper.version_id_col, *(() if is_new else mapper.primary_key)}
+    # The ORM passes a change to a column that a relationship refers to on to the rows that refer to it.
+    fixed.update(pair[0] for each in mapper.relationships for pair in each.synchronize_pairs if not is_new)
     return frozenset(name for name, column in mapper.columns.items() if column not in fixed)
 
 
-def _is_own_column(mapper: Mapper[Any], column: object) -> bool:
-    return isinstance(column, sa.Column) and column.table is mapper.local_table
-
-
-def _is_sql(value: object) -> bool:
-    return isinstance(value, sa.ClauseElement) or hasattr(value, "__clause_element__")
+@lru_cache(maxsize=512)
+def _key_names(mapper: Mapper[Any]) -> list[str]:
+    return [mapper.get_property_by_column(column).key for column in mapper.primary_key]

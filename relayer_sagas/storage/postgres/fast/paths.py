@@ -1,57 +1,153 @@
 """The fence. Each shortcut returns its result, or declines before it has changed anything."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
 from sqlalchemy import Connection, Executable, Select
-from sqlalchemy.orm import Session
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.orm import Mapper, Session
+from sqlalchemy.orm.attributes import instance_state
+from sqlalchemy.orm.exc import StaleDataError
 
-from relayer_sagas.storage.connection import WatchedConnection
-from relayer_sagas.storage.postgres.fast import direct, eligibility, loading, updates
-from relayer_sagas.storage.records import Preload, StateWrite
+from relayer_sagas.storage.connection import WatchedConnection, sqlstate
+from relayer_sagas.storage.postgres.catalog import Catalog
+from relayer_sagas.storage.postgres.fast import eligibility, loading, rows
+from relayer_sagas.storage.postgres.fast.channels import Channel, CursorChannel
+from relayer_sagas.storage.postgres.fast.rows import RowWrite
+from relayer_sagas.storage.postgres.fast.statements import Call, compile_once
+from relayer_sagas.storage.records import Preload
+from relayer_sagas.storage.state import observers
 from relayer_sagas.storage.state.states import key_values
 
+Statement = tuple[Executable, dict[str, Any]]
 
-class Preloaded(NamedTuple):
-    record: Sequence[Any]
-    state: Any
+_PLAIN = Channel()
+_TRIGGERS_SECONDS = 5.0  # how long a new trigger or foreign key may go unnoticed
+_NOT_SUPPORTED = "0A000"
 
 
 class FastPaths:
-    def __init__(self) -> None:
-        self._is_on = eligibility.of_process() is None
-
-    def execute(self, connection: Connection, statement: Executable, values: dict[str, Any]) -> Sequence[Any] | None:
-        """The statement's only row. It must be the same object each time, and have no defaults to work out."""
-        if self._is_on and type(connection) is WatchedConnection and not eligibility.of_connection(connection):
-            return direct.one(connection, statement, values)
-        return None
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._why_off = eligibility.of_process()
 
     def preload(
         self, connection: Connection, query: Select[Any], values: dict[str, Any], wanted: Preload
-    ) -> Preloaded | None:
-        """Run a query of one row, and load a state in the same statement."""
-        session, mapper, identity = wanted
-        if not self._is_on or eligibility.of_loading(session, mapper):
+    ) -> tuple[Sequence[Any], Any] | None:
+        """Run a query of one row, and load a state in the same statement. Returns the row, and the state or None."""
+        mapper, identity = wanted
+        if self._why_off or eligibility.of_loading(mapper):
             return None
-        statement, values = loading.joined(query, mapper, len(mapper.attrs)), values | key_values(identity)
-        record = self.execute(connection, statement, values) or connection.execute(statement, values).one()
-        return Preloaded(record, loading.restore(session, mapper, record[len(query.selected_columns) :]))
+        joined, channel = loading.joined(query, mapper, len(mapper.attrs)), self._channel(connection)
+        if not compile_once(connection.dialect, joined.statement):
+            return None
+        # For a missing row an outer join gives NULLs, which the type of a NOT NULL column need not be able to read.
+        if channel is _PLAIN and observers.has_custom_types(mapper):
+            return None
+        call = Call(joined.statement, values | key_values(identity))
+        channel.run(connection, [call])  # type: ignore[arg-type]
+        state = None if call.record[joined.key_index] is None else joined.restore(call.read(joined.start))
+        return call.read(0, joined.start), state
 
-    def save(self, session: Session, versioned: Iterable[tuple[Any, str]]) -> list[StateWrite]:
-        """Where nothing changed but these states, mark those that allow it as saved: a flush costs more than its SQL.
+    def save(self, connection: Connection, session: Session, states: Collection[Any]) -> list[RowWrite] | None:
+        """Take the whole of an unobserved session's flush: one of these states, and any new rows. `execute` runs it."""
+        changed = [each for each in session.identity_map._modified if each.key is not None]
+        instances = [*changed, *session._new]
+        if self._why_off or session._deleted or not instances:
+            return None
+        own = [each for each in map(instance_state, states) if each in instances]
+        if len(own) > 1 or any(each not in own for each in changed):
+            return None
+        instances = [*own, *(each for each in session._new if each not in own)]
+        if any(map(eligibility.of_object, instances)):
+            return None
+        shapes = []
+        for instance in instances:
+            given = rows.given_attributes(instance)
+            shapes.append(rows.shape_of(instance.mapper, given, instance.key is None))
+            if not given or eligibility.of_shape(instance.mapper, shapes[-1], connection.dialect):
+                return None
+        if self._of_tables(connection, [each.mapper for each in instances], shapes[0].is_insert):
+            return None
+        return list(map(RowWrite, instances, shapes))
 
-        What it returns must then be given to `write_or_merge`.
+    def bind(self, connection: Connection, writes: Sequence[Any]) -> bool:
+        """Fix the values of what `save` took, so that it can wait while other code runs. False if it cannot."""
+        channel = self._channel(connection)
+        return all(channel.bind(connection, write) or _holds_plain_values(write) for write in writes)  # type: ignore[arg-type]
+
+    def execute(
+        self,
+        connection: Connection,
+        statements: Sequence[Statement],
+        *,
+        writes: Sequence[Any] = (),
+        merge: Callable[[Any], Executable] | None = None,
+        commit: bool = False,
+    ) -> list[Sequence[Any]]:
+        """Run what `save` took, then the statements, and return their rows. With the fast paths off, SQLAlchemy does.
+
+        `merge` makes the first statement save a row too, given that as a column. `commit` is as in `Channel.run`.
         """
-        states = list(versioned)
-        if not (self._is_on and states) or eligibility.of_flush(session, [row for row, _ in states]):
-            return []
-        eligible = [(row, version) for row, version in states if not eligibility.of_saving(row, version)]
-        return [write for row, version in eligible if (write := updates.take(row, version))]
+        calls = [Call(*statement) for statement in statements]
+        separate = writes
+        if merge and calls and len(writes) == 1 and writes[0].shape.as_column is not None and not writes[0].bound_by:
+            calls[0], separate = Call(merge(writes[0].shape.as_column), calls[0].values | writes[0].values), ()
+        try:
+            self._channel(connection).run(connection, [*separate, *calls], commit=commit)  # type: ignore[arg-type]
+        except DBAPIError as error:
+            if writes and rows.STALE in str(error.orig):
+                raise StaleDataError("Another transaction changed the state since it was loaded.") from error
+            if writes and sqlstate(error.orig) == _NOT_SUPPORTED and self._has_new_rules(error):
+                raise StaleDataError("A rule was created on the state's table.") from error
+            raise
+        for write in writes:
+            write.finish()
+        return [call.read() for call in calls]
 
-    def write_or_merge(self, connection: Connection, writes: Sequence[StateWrite]) -> updates.Mergeable | None:
-        """Write several states now, or return a single one's statement for the caller to send with its own."""
-        if len(writes) == 1:
-            return updates.Mergeable(writes[0])
-        updates.write_all(connection, writes)
-        return None
+    def explain(self, connection: Connection, mapper: Mapper[Any] | None) -> Iterator[str]:
+        """What keeps deliveries on this connection, or else those of this state, from a fast path."""
+        if mapper is None:
+            if self._why_off:
+                yield f"The fast paths are off: {self._why_off}."
+            elif reason := eligibility.of_connection(connection) or eligibility.of_driver(connection):
+                yield f"BEGIN, COMMIT and each statement take a round trip of their own: {reason}."
+        elif not self._why_off:
+            if reason := eligibility.of_loading(mapper):
+                yield f"The ORM loads the state, in a round trip of its own: {reason}."
+            version = mapper.version_id_col
+            given = tuple(name for name, column in mapper.columns.items() if column is not version)[-1:]
+            reason = eligibility.of_saving(mapper) or self._of_tables(connection, [mapper], False)
+            if reason := reason or eligibility.of_shape(
+                mapper, rows.shape_of(mapper, given, False), connection.dialect
+            ):
+                yield f"The ORM saves the state, in a round trip of its own: {reason}."
+
+    def _of_tables(self, connection: Connection, mappers: Sequence[Mapper[Any]], inserts_state: bool) -> str | None:
+        names = [mapper.local_table.name for mapper in mappers]  # type: ignore[attr-defined]
+        if len(names) == 1:  # only rules matter, and a new one makes the statement fail
+            return eligibility.of_tables(mappers, self._catalog.facts(connection, names), inserts_state)
+        return eligibility.of_tables(mappers, self._catalog.facts(connection, names, _TRIGGERS_SECONDS), inserts_state)
+
+    def _has_new_rules(self, error: DBAPIError) -> bool:
+        """A rule cannot be part of a WITH query, so the attempt is rerun, and the ORM then saves the state."""
+        self._catalog.forget()
+        return "WITH" in str(error.orig) or "RETURNING" in str(error.orig)
+
+    def _channel(self, connection: Connection) -> Channel:
+        if self._why_off or type(connection) is not WatchedConnection or eligibility.of_connection(connection):
+            return _PLAIN
+        if connection.channel is None:
+            if eligibility.of_driver(connection):
+                connection.channel = CursorChannel()
+            else:
+                from relayer_sagas.storage.postgres.fast.pipeline import PipelineChannel
+
+                connection.channel = PipelineChannel()
+        channel: Channel = connection.channel
+        return channel
+
+
+def _holds_plain_values(write: RowWrite) -> bool:
+    """Whether converting its values later gives the same: no code of the application's does it, and none can change."""
+    return not (write.shape.has_custom_types or any(isinstance(each, dict | list) for each in write.values.values()))

@@ -1,0 +1,142 @@
+"""A flush of eligible objects, as the INSERT or UPDATE that the ORM would issue for each, to be sent later.
+
+Each row has a statement of its own, so its values are bound as a session binds them, whatever its neighbours are.
+An UPDATE that matches no row fails in the database, so that a COMMIT may be sent behind it.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+from sqlalchemy import Column, Executable, Integer, Text, bindparam, case, cast, func, insert, literal_column, select
+from sqlalchemy import update as sql_update
+from sqlalchemy.orm import InstanceState, Mapper
+from sqlalchemy.orm.attributes import instance_state
+from sqlalchemy.orm.base import NO_VALUE
+
+from relayer_sagas.storage.postgres.fast.statements import Call
+from relayer_sagas.storage.types import is_custom
+
+# PostgreSQL has no function that raises, but quotes a text that is no number.
+STALE = "relayer_sagas: another transaction changed this state first"
+
+
+class Shape:
+    """The statement for a class and the attributes that its object has values for."""
+
+    def __init__(self, mapper: Mapper[Any], given: tuple[str, ...], is_insert: bool) -> None:
+        self.is_insert = is_insert
+        self.version: str | None = None
+        self.defaults: list[tuple[str, Any]] = []  # attributes whose values Python makes
+        self.generated: list[str] = []  # attributes whose values the database makes
+        self.returned: list[str] = []  # those of them that the ORM would fetch at once
+        names = list(given)
+        for name, column in mapper.columns.items():
+            default: Any = column.default if is_insert else column.onupdate
+            by_server = column.server_default if is_insert else column.server_onupdate
+            if name in given:
+                continue
+            if column is mapper.version_id_col:
+                self.version = name
+            elif default is not None and (default.is_scalar or default.is_callable):
+                self.defaults.append((name, default))
+            elif default is not None or by_server is not None or (is_insert and column.primary_key):
+                self.generated.append(name)
+                continue
+            elif not is_insert or column.type.should_evaluate_none:
+                continue
+            names.append(name)  # in an INSERT, NULL unless it is one of the above
+        self.names = [(f"relayer_{index}", name) for index, name in enumerate(names)]
+        values = {mapper.columns[name]: bindparam(key, type_=mapper.columns[name].type) for key, name in self.names}
+        self.has_custom_types = any(is_custom(column.type) for column in values)
+        # `as_column` is the same write as a column of another query, unless it returns something.
+        self.statement, self.as_column = self._insert(mapper, values) if is_insert else self._update(mapper, values)
+
+    def _insert(self, mapper: Mapper[Any], values: dict[Column[Any], Any]) -> tuple[Executable, Any]:
+        is_eager = mapper.eager_defaults is not False
+        self.returned = [name for name in self.generated if is_eager or mapper.columns[name].primary_key]
+        table: Any = mapper.local_table
+        statement = insert(table).values(values).inline()
+        if self.returned:
+            return statement.returning(*(mapper.columns[name] for name in self.returned)), None
+        saved = statement.returning(literal_column("1")).cte("relayer_saved")
+        return statement, select(func.count()).select_from(saved).scalar_subquery()
+
+    def _update(self, mapper: Mapper[Any], values: dict[Column[Any], Any]) -> tuple[Executable, Any]:
+        table: Any = mapper.local_table
+        fence: list[Any] = [*mapper.primary_key, mapper.version_id_col]
+        where = [column == bindparam(f"relayer_was_{index}", type_=column.type) for index, column in enumerate(fence)]
+        saved = sql_update(table).values(values).where(*where).returning(literal_column("1")).cte("relayer_saved")
+        outcome = case((func.count() == literal_column("1"), literal_column("'1'")), else_=literal_column(f"'{STALE}'"))
+        guard = select(cast(cast(outcome, Text), Integer)).select_from(saved)
+        return guard, guard.scalar_subquery()
+
+
+@lru_cache(maxsize=2048)
+def shape_of(mapper: Mapper[Any], given: tuple[str, ...], is_insert: bool) -> Shape:
+    return Shape(mapper, given, is_insert)
+
+
+def given_attributes(instance: InstanceState[Any]) -> tuple[str, ...]:
+    """For a new object, those that the ORM would not leave to a default; else those that have changed."""
+    current, columns = instance.dict, _columns(instance.mapper)
+    if instance.key is None:
+        return tuple(
+            [
+                name
+                for name, (_, stores_none) in columns.items()
+                if current.get(name) is not None or (stores_none and name in current)
+            ]
+        )
+    return tuple(
+        [
+            name
+            for name, old in instance.committed_state.items()
+            if old is NO_VALUE or columns[name][0](current[name], old) is not True
+        ]
+    )
+
+
+class RowWrite(Call):
+    """Making one marks its object as flushed."""
+
+    __slots__ = ("_row", "shape")
+
+    def __init__(self, instance: InstanceState[Any], shape: Shape) -> None:
+        mapper, current, session = instance.mapper, instance.dict, instance.session
+        assert session is not None
+        self.shape, self._row = shape, instance.obj()
+        was = current[shape.version] if shape.version and not shape.is_insert else None
+        if shape.version:
+            current[shape.version] = mapper.version_id_generator(was)  # type: ignore[misc,operator]
+        for name, default in shape.defaults:
+            current[name] = default.arg if default.is_scalar else default.arg(None)
+        values = {key: current.get(name) for key, name in shape.names}
+        if instance.key is not None:
+            for index, value in enumerate((*instance.key[1], was)):
+                values[f"relayer_was_{index}"] = value
+        super().__init__(shape.statement, values, wants_record=bool(shape.returned))
+        instance._commit_all(current, session.identity_map)
+        if shape.is_insert:
+            # It leaves the session as it would at the close, since its key may not be known until it is sent.
+            del session._new[instance]
+            instance.session_id = None
+
+    def finish(self) -> None:
+        """Once it has been run."""
+        shape, current = self.shape, self._row.__dict__
+        if not (shape.is_insert or shape.generated):
+            return
+        instance = instance_state(self._row)
+        if self.record:
+            current.update(zip(shape.returned, self.read(), strict=True))
+        if shape.is_insert:
+            instance.key = instance.mapper._identity_key_from_state(instance)
+        if len(shape.generated) > len(shape.returned):
+            instance._expire_attributes(current, [name for name in shape.generated if name not in shape.returned])
+
+
+@lru_cache(maxsize=512)
+def _columns(mapper: Mapper[Any]) -> dict[str, tuple[Any, bool]]:
+    return {
+        name: (column.type.compare_values, column.type.should_evaluate_none) for name, column in mapper.columns.items()
+    }

@@ -1,0 +1,77 @@
+"""Whether the application's own code could notice how a session or a mapped class is loaded and saved."""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from sqlalchemy import Column
+from sqlalchemy.orm import Mapper, Session, SessionEvents
+
+from relayer_sagas.storage.types import is_custom
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_SESSION_EVENTS = attrgetter(*(name for name in vars(SessionEvents) if not name.startswith(("_", "dispatch"))))
+_SESSION_METHODS = frozenset(name for name, member in vars(Session).items() if callable(member))
+_FLUSH_EVENTS = attrgetter("before_insert", "after_insert", "before_update", "after_update")
+_LOADED_ON_USE = ("select", True, "raise", "raise_on_sql", "dynamic", "write_only")
+
+
+def passive(listener: F) -> F:
+    """Mark a listener of the library's own as one that need not be called when a shortcut is taken."""
+    listener.relayer_is_passive = True  # type: ignore[attr-defined]
+    return listener
+
+
+def has_listeners(*events: Iterable[object]) -> bool:
+    return any(events) and not all(hasattr(each, "relayer_is_passive") for event in events for each in event)
+
+
+def of_session(session: Session) -> str | None:
+    """What watches this session, if anything does."""
+    if has_listeners(*_SESSION_EVENTS(session.dispatch)):
+        return "the session has event listeners"
+    cls: type = type(session)
+    return _of_session_class(cls)
+
+
+def of_saving(mapper: Mapper[Any]) -> str | None:
+    if has_listeners(*_FLUSH_EVENTS(mapper.dispatch)):
+        return f"{mapper.class_.__name__} has listeners for inserting or updating"
+    return None
+
+
+def of_loading(mapper: Mapper[Any]) -> str | None:
+    """Why loading an object of this class early would differ from loading it in its turn, if its row is the same."""
+    for each in mapper.self_and_descendants:
+        if each.class_manager.dispatch.load:
+            return f"{each.class_.__name__} has a reconstructor, a composite or a listener for loading"
+        if reason := _reads_other_rows(each, len(each.attrs)):  # a backref or a column may be added at any time
+            return reason
+    return None
+
+
+@lru_cache(maxsize=512)
+def has_custom_types(mapper: Mapper[Any]) -> bool:
+    return any(is_custom(column.type) for each in mapper.self_and_descendants for column in each.columns)
+
+
+@lru_cache(maxsize=512)
+def _of_session_class(cls: type) -> str | None:
+    for base in cls.__mro__[: cls.__mro__.index(Session)]:
+        overridden = vars(base).keys() & _SESSION_METHODS
+        if overridden and not base.__module__.startswith("relayer_sagas."):
+            return f"{base.__name__} overrides Session.{min(overridden)}"
+    return None
+
+
+@lru_cache(maxsize=512)
+def _reads_other_rows(mapper: Mapper[Any], attributes: int) -> str | None:
+    for relationship in mapper.relationships:
+        if relationship.lazy not in _LOADED_ON_USE:
+            return f"{relationship} is loaded with its parent"
+    for attribute in mapper.column_attrs:
+        if not attribute.deferred and not all(isinstance(column, Column) for column in attribute.columns):
+            return f"{attribute} is a SQL expression"
+    return None

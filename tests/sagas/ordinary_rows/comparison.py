@@ -1,0 +1,61 @@
+"""Runs a case, gathers all that it stored and saw, and names the first differences between two runs."""
+
+from itertools import zip_longest
+
+UNCOMPARED_COLUMNS = {"saga_updated_at", "saga_last_delivery", "xmin"}
+
+
+def create_tables(stack, case):
+    def create(connection):
+        case.draft.Base.metadata.create_all(connection, checkfirst=False)
+        for statement in case.draft.ddl:
+            connection.exec_driver_sql(statement)
+
+    stack.transact(create)
+
+
+def observe(stack, case, way=None):
+    """A list of lines for each topic, from a run on emptied tables. Without a `way`, that of a plain session."""
+    draft = case.draft
+    tables = draft.Base.metadata.sorted_tables
+
+    def reset(connection):
+        for statement in [*(f"DELETE FROM {table.name}" for table in reversed(tables)), *draft.rows]:
+            connection.exec_driver_sql(statement)
+
+    stack.transact(reset)
+    draft.journal.clear()
+    failures = stack.deliver(case.code, case.steps, way) if way else stack.plainly(case.code, case.steps)
+    stored = stack.transact(lambda connection: {f"table {table.name}": _read(connection, table) for table in tables})
+    failed = [f"step {number}: {error}" for number, error in sorted(failures.items())]
+    return {"failures": failed, **draft.journal.read(failures), **stored}
+
+
+def first_differences(expected, actual, way):
+    """The first of each sort: in failures, in what was seen, in events, in tables and so on."""
+    found = {}
+    for topic in {**expected, **actual}:
+        if way.batch > 1 and topic.startswith("loads of"):
+            continue
+        for plain, library in zip_longest(expected.get(topic, ()), actual.get(topic, ()), fillvalue="(nothing)"):
+            if plain != library:
+                text = f"{way}: {topic}\n    plain session: {plain}\n    library:       {library}"
+                found.setdefault(topic.split()[0], text)
+    return list(found.values())
+
+
+def _read(connection, table):
+    """As the database's own text. Rollbacks use up keys that the server makes, so those count only for their order."""
+    order = table.info.get("order")
+    names = [column.name for column in table.c if column.name not in UNCOMPARED_COLUMNS]
+    if order:
+        names.remove("id")
+    as_text = 'CAST("{}" AS text)' if connection.dialect.name == "postgresql" else 'quote("{}")'
+    qualified = ", ".join(f"{table.name}.{name}" for name in order or ["id"])
+    query = f"SELECT {', '.join(map(as_text.format, names))} FROM {table.name} ORDER BY {qualified}"
+    rows = [dict(zip(names, row, strict=True)) for row in connection.exec_driver_sql(query)]
+    return [
+        f"row {row.get('id', index)}: {name} = {value!r}"
+        for index, row in enumerate(rows)
+        for name, value in row.items()
+    ]

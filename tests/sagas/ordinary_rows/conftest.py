@@ -1,0 +1,1 @@
+from tests.sagas.ordinary_rows.rows import rows  # noqa: F401
