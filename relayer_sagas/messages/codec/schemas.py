@@ -1,18 +1,18 @@
 """What a class's pydantic schema says about its JSON."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import pydantic  # Its attributes are loaded on first use, so they are not imported by name.
-from pydantic_core import to_json
 
 from relayer_sagas.base.errors import ConfigurationError
-from relayer_sagas.messages.codec.json_text import Number, dump_json, load_json
 from relayer_sagas.messages.codec.values import Path
 
 _T = TypeVar("_T")
 Schema = Mapping[str, Any]
+
+RECORDS = ("model", "dataclass", "typed-dict")
+NOT_VALIDATION = ("default", "metadata", "config", "serialization", "expected", "members", "computed_fields")
 
 
 def adapter_for(cls: type[_T], namespace: dict[str, Any]) -> "pydantic.TypeAdapter[_T]":
@@ -34,11 +34,11 @@ def adapter_for(cls: type[_T], namespace: dict[str, Any]) -> "pydantic.TypeAdapt
 def nodes(schema: object, *, into_records: bool = True) -> Iterator[Schema]:
     if isinstance(schema, dict):
         yield schema
-        if into_records or schema.get("type") not in ("model", "dataclass", "typed-dict"):
+        if into_records or schema.get("type") not in RECORDS:
             for name, item in schema.items():
-                if name == "fields" and isinstance(item, dict):
+                if name in ("fields", "choices") and isinstance(item, dict):
                     item = list(item.values())  # Its keys are the application's, and may be "type" or "default".
-                if name not in ("default", "metadata", "config", "serialization", "expected", "computed_fields"):
+                if name not in NOT_VALIDATION:
                     yield from nodes(item, into_records=into_records)
     elif isinstance(schema, list | tuple):
         for item in schema:
@@ -46,7 +46,7 @@ def nodes(schema: object, *, into_records: bool = True) -> Iterator[Schema]:
 
 
 def records(schema: Schema) -> Iterator[Schema]:
-    return (node for node in nodes(schema) if node.get("type") in ("model", "dataclass", "typed-dict"))
+    return (node for node in nodes(schema) if node.get("type") in RECORDS)
 
 
 def fields_of(record: Schema) -> Iterable[tuple[str, Schema]]:
@@ -60,7 +60,7 @@ def fields_of(record: Schema) -> Iterable[tuple[str, Schema]]:
     return fields.items() if isinstance(fields, dict) else [(field["name"], field) for field in fields]
 
 
-def _read_paths(record: Schema, name: str, field: Schema) -> list[Path]:
+def read_paths(record: Schema, name: str, field: Schema) -> list[Path]:
     """Every place in a JSON object where validation looks for this field."""
     config, alias = record.get("config", {}), field.get("validation_alias")
     if alias is None or config.get("validate_by_alias") is False:
@@ -70,106 +70,17 @@ def _read_paths(record: Schema, name: str, field: Schema) -> list[Path]:
     return [tuple(choice) for choice in choices] + ([(name,)] if by_name else [])
 
 
-def aliases_in(schema: Schema) -> dict[type, dict[str, tuple[str, Path]]]:
-    """For each class and field, the name that pydantic writes and the place where it must stand to be read."""
-    aliases: dict[type, dict[str, tuple[str, Path]]] = {}
-    for record in records(schema):
-        for name, field in fields_of(record):
-            written, paths = field.get("serialization_alias", name), _read_paths(record, name, field)
-            place = (written,) if (written,) in paths else min(paths, key=len)
-            aliases.setdefault(record.get("cls", dict), {})[name] = (written, place)
-    return aliases
+def kinds_in(schema: Schema, *, into_records: bool = True) -> set[object]:
+    return {node.get("type") for node in nodes(schema, into_records=into_records)}
 
 
-class DecimalQuoter:
-    """Puts quotes round the JSON numbers that are bound for Decimal fields.
-
-    Other programs write amounts as numbers, and pydantic would round those to a float on their way to a Decimal.
-    """
-
-    def __init__(self, schema: Schema) -> None:
-        self._schema = schema
-        self._definitions = {node["ref"]: node for node in nodes(schema) if "ref" in node}
-        names = {
-            re.escape(to_json(step))
-            for record in records(schema)
-            for name, field in fields_of(record)
-            if self._holds_decimals(field, set())
-            for path in _read_paths(record, name, field)
-            for step in path
-            if isinstance(step, str)
-        }
-        # Our own bodies have their Decimals quoted already, and this spares most of them a second parse.
-        self._may_need_quotes = re.compile(rb"(?:%s)\s*:\s*(?:[-0-9{]|\[\s*[^]\s])" % b"|".join(sorted(names)))
-        self.is_needed = bool(names)
-
-    def quote(self, body: bytes) -> bytes:
-        if not self._may_need_quotes.search(body):
-            return body
-        try:
-            data = load_json(body)
-            quoted = self._quoted(self._schema, data)
-            return body if quoted == data else dump_json(quoted)
-        except (ValueError, RecursionError):
-            return body  # Validation says what is wrong with it.
-
-    def _holds_decimals(self, schema: Schema, followed: set[str]) -> bool:
-        for node in nodes(schema, into_records=False):
-            if node.get("type") == "decimal":
-                return True
-            if node.get("root_model") and self._holds_decimals(node["schema"], followed):
-                return True
-            if (ref := node.get("schema_ref")) and ref not in followed:
-                followed.add(ref)
-                if self._holds_decimals(self._definitions[ref], followed):
-                    return True
-        return False
-
-    def _quoted(self, schema: Schema, data: Any) -> Any:
-        if not isinstance(data, dict | list | Number):
-            return data
-        match schema.get("type"):
-            case "decimal":
-                return data.text if isinstance(data, Number) else data
-            case "definition-ref":
-                return self._quoted(self._definitions[schema["schema_ref"]], data)
-            case "model" | "dataclass" | "typed-dict" if not schema.get("root_model"):
-                for name, field in fields_of(schema):
-                    for path in _read_paths(schema, name, field):
-                        data = self._quoted_at(path, field["schema"], data)
-                return data
-            case "list" | "set" | "frozenset" if isinstance(data, list):
-                return [self._quoted(schema.get("items_schema", {}), item) for item in data]
-            case "tuple" if isinstance(data, list) and schema["items_schema"]:
-                items = schema["items_schema"]
-                return [self._quoted(items[min(index, len(items) - 1)], item) for index, item in enumerate(data)]
-            case "dict" if isinstance(data, dict):
-                return {name: self._quoted(schema.get("values_schema", {}), item) for name, item in data.items()}
-            case "union" | "tagged-union":
-                # Which member will take the data is not known yet, so only what they all agree on is quoted.
-                first, *others = [self._quoted(member, data) for member in _candidates(schema, data)] or [data]
-                return first if all(other == first for other in others) else data
-            case "json":
-                return data
-        return self._quoted(schema["schema"], data) if "schema" in schema else data
-
-    def _quoted_at(self, path: Path, schema: Schema, data: Any) -> Any:
-        if not path:
-            return self._quoted(schema, data)
-        step = path[0]
-        is_item = isinstance(data, list) and isinstance(step, int) and -len(data) <= step < len(data)
-        if is_item or (isinstance(data, dict) and step in data):
-            data = data.copy()
-            data[step] = self._quoted_at(path[1:], schema, data[step])
-        return data
+def definitions_in(schema: Schema) -> dict[str, Schema]:
+    return {node["ref"]: node for node in nodes(schema) if "ref" in node}
 
 
-def _candidates(union: Schema, data: object) -> list[Schema]:
-    """The members of a union that might take a JSON fraction, array or object."""
-    choices, tag = union["choices"], union.get("discriminator")
-    if isinstance(choices, dict):
-        if isinstance(tag, str) and isinstance(data, dict):
-            return [member for name, member in choices.items() if name == data.get(tag)]
-        choices = choices.values()
-    members = [choice[0] if isinstance(choice, tuple) else choice for choice in choices]
-    return [member for member in members if member["type"] not in ("int", "bool", "none")]
+def post_init_of(record: Schema) -> Any:
+    """The application's `model_post_init` or `__post_init__`, or `None`."""
+    if not (name := record.get("post_init")):
+        return None
+    method = getattr(record["cls"], "__post_init__" if name is True else name)
+    return None if getattr(method, "__name__", "") == "init_private_attributes" else method

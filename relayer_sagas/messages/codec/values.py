@@ -4,7 +4,8 @@ import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from datetime import date
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from types import MemberDescriptorType
 from typing import Any
 from uuid import UUID
 
@@ -12,6 +13,7 @@ import pydantic  # Its attributes are loaded on first use, so they are not impor
 
 Path = tuple[Any, ...]
 
+MISSING: Any = object()
 PLAIN = frozenset({int, str, bool, bytes, type(None), UUID, date})
 SEQUENCES = (list, tuple, deque)
 SETS = (set, frozenset)
@@ -25,6 +27,29 @@ def _field_names(cls: type) -> tuple[str, ...] | None:
 
 
 field_names: Callable[[type], tuple[str, ...] | None] = lru_cache(maxsize=4096)(_field_names)
+
+
+def _slot_names(cls: type) -> tuple[str, ...]:
+    members = (pair for base in cls.__mro__ for pair in vars(base).items())
+    return tuple(name for name, member in members if isinstance(member, MemberDescriptorType) and name[0] != "_")
+
+
+slot_names: Callable[[type], tuple[str, ...]] = lru_cache(maxsize=4096)(_slot_names)
+
+
+def other_attributes(record: object) -> dict[str, Any]:
+    """What a model or a dataclass holds beside its fields, unless that is private or a cache."""
+    kind: type = type(record)
+    held = getattr(record, "__dict__", {})
+    if slots := slot_names(kind):
+        held = held | {name: getattr(record, name) for name in slots if hasattr(record, name)}
+    if not (others := held.keys() - (field_names(kind) or ())):
+        return {}
+    return {
+        name: held[name]
+        for name in sorted(others)
+        if not name.startswith("_") and not isinstance(getattr(kind, name, None), cached_property)
+    }
 
 
 def is_secret(value: object) -> bool:
