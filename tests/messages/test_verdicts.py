@@ -109,8 +109,9 @@ CHANGING = [model_of(Annotated[int, AfterValidator(lambda day: max(day, Clock.da
 
 def test_a_future_datetime_arrives_after_it_has_passed():
     box = model_of(list[model_of(FutureDatetime)])
-    moment = datetime.now(UTC) + timedelta(seconds=0.5)
-    body = Codec(box).encode(sent := box(item=[{"item": moment}]))
+    codec = Codec(box)
+    moment = datetime.now(UTC) + timedelta(seconds=1)
+    body = codec.encode(sent := box(item=[{"item": moment}]))
     while datetime.now(UTC) <= moment + timedelta(milliseconds=10):
         time.sleep(0.05)
     assert Codec(box).decode(body) == sent
