@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import click
 
 from relayer_sagas.cli.text import printable, without_passwords
+from relayer_sagas.messages.codec.seal import unsealed
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.operations.records import Page, Progress
 from relayer_sagas.operations.values import LARGEST_PAGE, spell
@@ -118,7 +119,7 @@ def plain(value: Any, name: str = "") -> Any:
 
 
 def body_of(envelope: Envelope) -> str:
-    return envelope.body.decode(errors="backslashreplace")
+    return unsealed(envelope.body).decode(errors="backslashreplace")
 
 
 @contextmanager

@@ -27,7 +27,8 @@ class Attempt:
         self._rows = rows
         self._unit = UnitOfWork(slot, consumer.environment.runtime, consumer.settings.time_limit, lock=lock)
         self._admissions: list[Admission] = []
-        self._deliveries: list[Delivery] = []
+        self._outcomes: list[Outcome] = []
+        self._hooked: list[Delivery] = []  # whose hooks must hear if the attempt is abandoned
 
     def run(self) -> list[Outcome | None]:
         """None stands for a row whose claim has passed on. Raises `AttemptFailed`."""
@@ -39,29 +40,31 @@ class Attempt:
                 if isinstance(error, AttemptFailed) and not error.is_unreachable:
                     self._renew_claims()
             finally:
-                for delivery in self._deliveries:
+                for delivery in self._hooked:
                     abandon(self._consumer, delivery)
             raise
         self._consumer.environment.signals.committed(committed.written, committed.due, self._unit.slot)
-        for delivery in self._deliveries:
-            del delivery.context  # a reference cycle, which would leave a fifth of a batch's time to the collector
-        applied = (delivery.outcome for delivery in self._deliveries)
+        applied = iter(self._outcomes)
         return [next(applied) if how is Admission.ADMITTED else _UNADMITTED[how] for how in self._admissions]
 
     def _take_steps(self) -> Committed:
         consumer, unit = self._consumer, self._unit
         # 1. Admit
         self._admissions = self._admit()
-        admitted = (row for row, how in zip(self._rows, self._admissions, strict=True) if how is Admission.ADMITTED)
-        self._deliveries = [consumer.open(row, unit) for row in admitted]
-        for delivery in batches.in_turn(consumer, unit, self._deliveries):
-            self.culprit = delivery.row
+        admitted = [row for row, how in zip(self._rows, self._admissions, strict=True) if how is Admission.ADMITTED]
+        for row in batches.in_turn(consumer, unit, admitted):
+            self.culprit, delivery = row, consumer.open(row, unit)
+            if consumer.settings.hooks:
+                self._hooked.append(delivery)
             # 2. Decode
-            delivery.message = consumer.decode(delivery.row)
+            delivery.message = consumer.decode(row)
             # 3. Dispatch
-            with telemetry.dispatching(delivery.row):
+            with telemetry.dispatching(row):
                 dispatch(consumer, delivery)
             self.culprit = None
+            self._outcomes.append(delivery.outcome)
+            if not consumer.settings.hooks:
+                del delivery.context  # a reference cycle, which would leave a fifth of a batch's time to the collector
         # 4. Flush, and 5. Commit
         return unit.commit()
 

@@ -7,7 +7,6 @@ from sqlalchemy.orm import Mapper
 from sqlalchemy.orm.attributes import instance_state
 
 from relayer_sagas.delivery.consumer import Consumer
-from relayer_sagas.delivery.delivery import Delivery
 from relayer_sagas.delivery.session import keeps_to_one_transaction
 from relayer_sagas.delivery.unit_of_work import UnitOfWork
 from relayer_sagas.storage import compat
@@ -36,20 +35,20 @@ def split(consumer: Consumer, rows: Sequence[QueuedMessage]) -> Iterator[list[Qu
         yield batch
 
 
-def in_turn(consumer: Consumer, unit: UnitOfWork, deliveries: Sequence[Delivery]) -> Iterator[Delivery]:
-    """Yield each delivery with a session that holds nothing of those before it. The caller commits after the last."""
-    if len(deliveries) < 2:
-        yield from deliveries
+def in_turn(consumer: Consumer, unit: UnitOfWork, rows: Sequence[QueuedMessage]) -> Iterator[QueuedMessage]:
+    """Yield each row when the session holds nothing of those before it. The caller commits after the last."""
+    if len(rows) < 2:
+        yield from rows
         return
     ahead = _StatesAhead(consumer, unit)
-    for run in _runs_of_different_sagas(deliveries):
+    for run in _runs_of_different_sagas(rows):
         ahead.load(run)
-        for delivery in run:
-            ahead.offer(delivery)
-            yield delivery
-            if delivery is not deliveries[-1]:
+        for row in run:
+            ahead.offer(row.saga_id)
+            yield row
+            if row is not rows[-1]:
                 ahead.check()
-                unit.pass_on(may_reuse_session=not delivery.used_session)
+                unit.pass_on()
                 if unit.has_watched_sessions:  # a listener may have done anything
                     ahead.forget()
 
@@ -75,15 +74,15 @@ def tables_of(mapper: Mapper[Any]) -> set[str]:
     return {getattr(table, "name", "") for table in tables}
 
 
-def _runs_of_different_sagas(deliveries: Sequence[Delivery]) -> Iterator[Sequence[Delivery]]:
+def _runs_of_different_sagas(rows: Sequence[QueuedMessage]) -> Iterator[Sequence[QueuedMessage]]:
     start, saga_ids = 0, set[str]()
-    for index, delivery in enumerate(deliveries):
-        if (saga_id := delivery.row.saga_id) in saga_ids:
-            yield deliveries[start:index]
+    for index, row in enumerate(rows):
+        if row.saga_id in saga_ids:
+            yield rows[start:index]
             start, saga_ids = index, set()
-        if saga_id is not None:
-            saga_ids.add(saga_id)
-    yield deliveries[start:]
+        if row.saga_id is not None:
+            saga_ids.add(row.saga_id)
+    yield rows[start:]
 
 
 class _StatesAhead:
@@ -96,12 +95,12 @@ class _StatesAhead:
         self._mappers: set[Mapper[Any]] = set()  # their bases
         self._is_contained: dict[Mapper[Any], bool] = {}  # whether writing such a row touches no other
 
-    def load(self, deliveries: Sequence[Delivery]) -> None:
+    def load(self, messages: Sequence[QueuedMessage]) -> None:
         unit = self._unit
         self._rows = {}
         wanted: dict[Mapper[Any], dict[str, Identity]] = {}
-        for delivery in deliveries:
-            stateful, saga_id = delivery.stateful, delivery.row.saga_id
+        for message in messages:
+            stateful, saga_id = self._consumer.stateful_for(message.envelope), message.saga_id
             if stateful and stateful.is_keyed and saga_id is not None and (located := stateful.locate(saga_id)):
                 wanted.setdefault(located[0], {})[saga_id] = located[1]
         for mapper, identities in wanted.items():
@@ -111,8 +110,8 @@ class _StatesAhead:
                 self._load(mapper, identities)
         unit.used_sql = False
 
-    def offer(self, delivery: Delivery) -> None:
-        if (saga_id := delivery.row.saga_id) in self._rows:
+    def offer(self, saga_id: str | None) -> None:
+        if saga_id in self._rows:
             self._unit.states.preloaded[saga_id] = self._rows.pop(saga_id)
 
     def forget(self) -> None:

@@ -72,6 +72,7 @@ class Consumer:
     def row_for_arrival(self, envelope: Envelope) -> QueuedMessage:
         """The key is read ahead of the delivery. A body that does not decode fails there, not here."""
         key, binding = envelope.correlation_id, self.bindings.get(envelope.type)
+        envelope = self.environment.serializer.vet(binding.kind if binding else None, envelope)
         if binding and binding.kind.key_fields and (self.settings.is_ordered or binding.stateful):
             try:
                 key = binding.kind.key_of(self.decode(QueuedMessage(envelope, self.name)))

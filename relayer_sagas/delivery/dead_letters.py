@@ -120,7 +120,9 @@ def _take(registry: Registry, unit: UnitOfWork, where: Conditions, *, with_body:
     unit.now = dialect.now(connection)
     chosen = tables.dead_letters.c.seq.in_([each.seq for each in dead_letters.lock(tables, connection, where, None)])
     columns = dead_letters.addressed_columns(tables, with_body=with_body)
-    rows = [read_addressed(record) for record in dialect.take(connection, tables.dead_letters, chosen, columns)]
+    rows = [
+        read_addressed(record._mapping) for record in dialect.take(connection, tables.dead_letters, chosen, columns)
+    ]
     for row in rows:
         dialect.finish_identity(connection, row, unit.now)
         if row.purpose is Purpose.COMPENSATION:
@@ -137,7 +139,7 @@ def _take(registry: Registry, unit: UnitOfWork, where: Conditions, *, with_body:
 
 def _read(record: Record[Any]) -> DeadLetter:
     details = (record.attempts, record.error, record.error_type, record.failed_at)
-    return DeadLetter(record.seq, record.consumer, read_envelope(record), *details)
+    return DeadLetter(record.seq, record.consumer, read_envelope(record._mapping), *details)
 
 
 def _number(id: int | str) -> int:

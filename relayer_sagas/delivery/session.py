@@ -11,6 +11,7 @@ from relayer_sagas.base.errors import DeliveryError
 from relayer_sagas.storage.database import Database
 
 _OPTIONS: dict[str, Any] = {"expire_on_commit": False, "autobegin": True, "join_transaction_mode": "rollback_only"}
+_ATTRIBUTES = frozenset({*vars(Session()), "dispatch", "relayer_unit", "_warn_on_events", "_transaction"}) - {"info"}
 
 
 class SessionOwner(Protocol):
@@ -83,6 +84,12 @@ def open_session(owner: SessionOwner, *, is_plain: bool) -> DeliverySession:
     session = session_class(**options | _OPTIONS, bind=database.engine)
     session.relayer_unit = owner
     return session
+
+
+def is_as_opened(session: DeliverySession) -> bool:
+    """Whether an emptied session that has no listeners can stand in for a new one, which is dearer to collect."""
+    attributes, options = vars(session), session.relayer_unit.database.session_options
+    return attributes.keys() <= _ATTRIBUTES and session.autoflush is options.get("autoflush", True)
 
 
 def keeps_to_one_transaction(database: Database) -> bool:

@@ -19,7 +19,7 @@ from relayer_sagas.base.runtime import Runtime
 from relayer_sagas.delivery.conflicts import ConflictError, LostCreationError, is_conflict
 from relayer_sagas.delivery.deadline import Deadline
 from relayer_sagas.delivery.effects import AfterWrite, Effect, EffectBuffer
-from relayer_sagas.delivery.session import DeliverySession, keeps_to_one_transaction, open_session
+from relayer_sagas.delivery.session import DeliverySession, is_as_opened, keeps_to_one_transaction, open_session
 from relayer_sagas.delivery.tracked_states import TrackedStates
 from relayer_sagas.delivery.writer import Committed, EffectWriter
 from relayer_sagas.storage import compat
@@ -74,7 +74,8 @@ class UnitOfWork:
         self.session = open_session(self, is_plain=is_plain)
         self._runtime = runtime
         self._writer = EffectWriter(slot.database.dialect, slot.handoff)
-        self._root: object = None
+        self._root: object = None  # the connection's transaction
+        self._session_root: object = None
         self._watched: list[Session] = []  # flushed sessions whose listeners are yet to hear of the commit
         self._session_commits = not (is_plain or keeps_to_one_transaction(self.database))
 
@@ -121,7 +122,7 @@ class UnitOfWork:
         if self._session_commits or self.session.dispatch.after_begin:  # a listener may have to come first
             self.session.connection()
         connection.guarded, self.used_sql = True, False
-        self._root = connection.get_transaction()
+        self._root, self._session_root = connection.get_transaction(), compat.autobegin(self.session)
         self.database.dialect.begin_writing(connection)
         return connection
 
@@ -200,7 +201,8 @@ class UnitOfWork:
                 "A SQL statement failed and its error was caught, which leaves the transaction unusable. "
                 f"Wrap the statement in session.begin_nested(). It failed with: {connection.failure}"
             ) from connection.failure
-        if connection.get_transaction() is not self._root or not (self.session.is_active or self._is_prepared):
+        is_ours = connection.get_transaction() is self._root and self.session.get_transaction() is self._session_root
+        if not (is_ours and (self.session.is_active or self._is_prepared)):
             raise DeliveryError("The delivery's transaction was ended or broken by application code.")
 
     def begin_savepoint(self, begin: Callable[[bool], SessionTransaction]) -> SessionTransaction:
@@ -228,7 +230,7 @@ class UnitOfWork:
         self.effects.raise_if_aborted()
         self.session.flush()
 
-    def pass_on(self, *, may_reuse_session: bool) -> None:
+    def pass_on(self) -> None:
         """In a batch, end a delivery's work as its commit would. Its writes may wait until anything could read them."""
         rows = self._finish_session()
         if self._must_write_now() or not self.database.dialect.can_wait(self.require_connection(), rows):
@@ -237,12 +239,12 @@ class UnitOfWork:
             self._writer.add(rows, self.effects.take())
         self.states.clear()
         self.used_sql = False
-        if may_reuse_session and not self._watched and "info" not in vars(self.session):
-            self.session.expunge_all()
-            return
         if self.session not in self._watched:
             self.session.expunge_all()
+            if is_as_opened(self.session):
+                return
         self.session = open_session(self, is_plain=False)
+        self._session_root = compat.autobegin(self.session)
 
     def commit(self) -> Committed:
         """Flush the states, which locks them, then write what was buffered, and commit."""

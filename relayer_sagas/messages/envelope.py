@@ -98,6 +98,13 @@ class Envelope:
         return cls(new_id() if id is None else id, kind.name, body, kind.version, **fields)
 
 
+def stored_envelope(fields: dict[str, Any], headers: Mapping[str, str] | None) -> Envelope:
+    """From the fields of one that was checked before it was stored. Checking again costs more than reading it."""
+    envelope = object.__new__(Envelope)
+    envelope.__dict__.update(fields, headers=_Headers(headers) if headers else _NO_HEADERS)
+    return envelope
+
+
 def _text(what: str, value: object) -> str:
     if not isinstance(value, str):
         raise MessageError(f"The envelope's {what} must be a str, not {type(value).__name__}.")

@@ -1,10 +1,13 @@
 """The only code that turns an application's objects into stored bodies, and back."""
 
 import json
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Protocol
 
 from relayer_sagas.base.errors import ConfigurationError, MessageError
 from relayer_sagas.messages.codec import Codec
+from relayer_sagas.messages.codec.seal import unsealed
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.messages.upcasting import Upcasters
 
@@ -37,6 +40,16 @@ class Serializer:
     def decode(self, kind: BodyType, body: bytes, version: int) -> Any:
         """Read a body that was written as `version`, lifting it to today's."""
         return self.upcasters.decode(kind.codec, kind.name, body, stored=version, current=kind.version)
+
+    def vet(self, kind: BodyType | None, envelope: Envelope) -> Envelope:
+        """An arrival from outside. Anyone can write a seal, so it stays only if the validators agree with it now."""
+        bare = unsealed(envelope.body)
+        if bare is envelope.body:
+            return envelope
+        with suppress(Exception):
+            if kind and self.decode(kind, bare, envelope.version) == self.decode(kind, envelope.body, envelope.version):
+                return envelope
+        return replace(envelope, body=bare)
 
     def check_size(self, envelope: Envelope) -> None:
         if len(envelope.body) > self._max_body_size:

@@ -44,10 +44,11 @@ class Upcasters:
                     f"This {name!r} has version {stored} and this code reads version {current}, but nothing lifts "
                     f"version {version} to {version + 1}. Add a function with {_decorator(name, version)}."
                 )
+        lifted = body
         for version in range(stored, current):
-            body = self._lift(name, version, body)
+            lifted = self._lift(name, version, lifted)
         try:
-            return codec.decode(body)
+            return codec.decode(lifted, lifted_from=body)
         except DecodeError as error:
             raise DecodeError(
                 f"{error} It was lifted from version {stored}, last by {_decorator(name, current - 1)}."

@@ -56,7 +56,10 @@ class SagaCall:
 
     @property
     def ending(self) -> Ending | None:
-        return next((effect for effect in self.effects if type(effect) is Ending), None)
+        for effect in self.effects:
+            if type(effect) is Ending:
+                return effect
+        return None
 
     def enter(self, loaded: Loaded) -> None:
         self.loaded = loaded

@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeGuard
 from uuid import UUID
 
@@ -113,6 +114,7 @@ class MappedStore(StateStore):
         self.custom_attributes = frozenset(name for name, column in columns if is_custom(column.type)) - mutable
         self.mutable_attributes = tuple(mutable | self.custom_attributes)
         self.json_attributes = frozenset(name for name, column in columns if isinstance(column.type, JSON | ARRAY))
+        self._located = lru_cache(maxsize=2048)(self._locate)  # a delivery asks several times
         self._defaults = defaults.defaults_of(mapper)
         if self._defaults:
             defaults.listen_last(mapper)  # now, since adding a listener during another thread's flush would fail that
@@ -121,6 +123,9 @@ class MappedStore(StateStore):
         return self._mapper
 
     def locate(self, key: str, tenant: str | None) -> tuple[str, Identity]:
+        return self._located(key, tenant)
+
+    def _locate(self, key: str, tenant: str | None) -> tuple[str, Identity]:
         parts = key_parts(key, self._key_types)
         if self._tenant_index is None:
             return saga_id_of(self.name, None, key_text(parts)), parts

@@ -1,26 +1,28 @@
 """Keeping a delivery from seeing other tenants' sagas."""
 
+from weakref import WeakKeyDictionary
+
 from sqlalchemy import event
-from sqlalchemy.orm import ORMExecuteState, with_loader_criteria
+from sqlalchemy.orm import ORMExecuteState, Session, with_loader_criteria
 
 from relayer_sagas.delivery.delivery import Delivery
 from relayer_sagas.sagas.state import TenantSagaState
 from relayer_sagas.storage.state.observers import passive
 
-_TENANT = "relayer_tenant"
+_tenants: WeakKeyDictionary[Session, str | None] = WeakKeyDictionary()
 
 
 def filter_by_tenant(delivery: Delivery) -> None:
     """From now on, the session's ORM statements match only the envelope's tenant in any `TenantSagaState`."""
     session = delivery.unit.session
-    if _TENANT not in session.info:
+    if session not in _tenants:
         event.listen(session, "do_orm_execute", _add_criteria)
-    session.info[_TENANT] = delivery.envelope.tenant
+    _tenants[session] = delivery.envelope.tenant
 
 
 @passive  # a state is loaded by its whole primary key, which holds the tenant
 def _add_criteria(execution: ORMExecuteState) -> None:
-    tenant = execution.session.info[_TENANT]
+    tenant = _tenants[execution.session]
     is_query = execution.is_select or execution.is_update or execution.is_delete
     if tenant is not None and is_query and execution.is_orm_statement and not execution.is_column_load:
         criteria = with_loader_criteria(TenantSagaState, lambda cls: cls.tenant_id == tenant, include_aliases=True)

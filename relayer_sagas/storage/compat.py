@@ -4,7 +4,8 @@ The fast paths use more, and can be turned off; these cannot. `tests/storage/tes
 installed version. Nothing here has a fallback, so a name that goes away raises.
 """
 
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import sqlalchemy.util
@@ -16,6 +17,7 @@ from sqlalchemy.types import TypeEngine
 
 T = TypeVar("T")
 
+_INHERITED, _OWN = attrgetter("parent_listeners"), attrgetter("listeners")
 _COMMITTING = (SessionTransaction.commit.__name__, SessionTransaction._prepare_impl.__name__)
 
 
@@ -104,6 +106,11 @@ def attach(session: Session, row: object) -> None:
 def expunge_only(session: Session, instances: Iterable[InstanceState[Any]]) -> None:
     """`Session.expunge()` would cascade to others."""
     session._expunge_states(instances)
+
+
+def may_have_listeners(events: Sequence[Any]) -> bool:
+    """`any(events)`, without a call into Python for each."""
+    return any(map(_INHERITED, events)) or any(map(_OWN, events))
 
 
 def variants_of(column_type: TypeEngine[Any]) -> dict[str, TypeEngine[Any]]:

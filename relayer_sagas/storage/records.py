@@ -9,10 +9,12 @@ from functools import lru_cache
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
+from pydantic_core import to_json
 from sqlalchemy.orm import Mapper
 
-from relayer_sagas.messages.envelope import Envelope
+from relayer_sagas.messages.envelope import Envelope, stored_envelope
 
+Stored = Mapping[Any, Any]  # a row of one of the library's tables, by column
 Identity = tuple[Any, ...]  # a state's primary key
 
 
@@ -51,7 +53,7 @@ class QueuedMessage:
     @property
     def self_addressed(self) -> bool:
         """Whether a saga wrote this row to itself, so that nothing else may handle it."""
-        return purpose_of(self) is not Purpose.MESSAGE
+        return self.timeout is not None or self.undo is not None
 
     @property
     def scope(self) -> str:
@@ -84,7 +86,7 @@ class Entry:
         values = envelope_values(self.envelope, self.consumer)
         # As plain text, which is serialised many times faster than an enum.
         values.update(subject=self.saga_id, role=str(self.role), outcome=str(self.outcome), status=str(self.status))
-        values.update(reason=self.reason, sent=json.dumps(self.sent), recorded_at=self.recorded_at)
+        values.update(reason=self.reason, sent=to_json(self.sent).decode(), recorded_at=self.recorded_at)
         return values
 
 
@@ -167,61 +169,60 @@ def storable(text: str, limit: int = 60_000) -> str:
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
-def read_envelope(record: Any) -> Envelope:
-    """From a record with `ENVELOPE_COLUMNS` as attributes."""
-    headers = record.headers
-    return Envelope(
-        id=record.message_id,
-        type=record.type,
-        body=record.body,
-        version=record.version,
-        source=record.source,
-        correlation_id=record.correlation_id,
-        causation_id=record.causation_id,
-        tenant=record.tenant,
-        headers=json.loads(headers) if headers else None,
-    )
+def read_envelope(record: Stored) -> Envelope:
+    """From a record with `ENVELOPE_COLUMNS`."""
+    fields = {
+        "id": record["message_id"],
+        "type": record["type"],
+        "body": bytes(record["body"]),
+        "version": record["version"],
+        "source": record["source"],
+        "correlation_id": record["correlation_id"],
+        "causation_id": record["causation_id"],
+        "tenant": record["tenant"],
+    }
+    return stored_envelope(fields, (headers := record["headers"]) and json.loads(headers))
 
 
-def read_addressed(record: Any) -> QueuedMessage:
+def read_addressed(record: Stored) -> QueuedMessage:
     """From a row of the outbox or of the dead letters, with `ADDRESSED_COLUMNS` and `seq`."""
     return QueuedMessage(
         read_envelope(record),
-        record.consumer,
-        key=record.key,
-        saga_id=record.subject,
-        order_group=record.line,
-        timeout=record.timeout,
-        undo=record.undo,
-        seq=record.seq,
+        record["consumer"],
+        key=record["key"],
+        saga_id=record["subject"],
+        order_group=record["line"],
+        timeout=record["timeout"],
+        undo=record["undo"],
+        seq=record["seq"],
     )
 
 
-def read_queued(record: Any) -> QueuedMessage:
+def read_queued(record: Stored) -> QueuedMessage:
     """From a row of the outbox, with `QUEUED_COLUMNS`."""
     row = read_addressed(record)
     row.attempts, row.held_since, row.claim, row.starts = (
-        record.attempts,
-        record.held_since,
-        record.claim,
-        record.starts,
+        record["attempts"],
+        record["held_since"],
+        record["claim"],
+        record["starts"],
     )
     return row
 
 
-def read_entry(record: Any) -> Entry:
+def read_entry(record: Stored) -> Entry:
     """From a whole row of the history."""
     return Entry(
         read_envelope(record),
-        record.consumer,
-        saga_id=record.subject,
-        role=record.role,
-        outcome=record.outcome,
-        status=record.status,
-        reason=record.reason,
-        sent=json.loads(record.sent),
-        recorded_at=record.recorded_at,
-        seq=record.seq,
+        record["consumer"],
+        saga_id=record["subject"],
+        role=record["role"],
+        outcome=record["outcome"],
+        status=record["status"],
+        reason=record["reason"],
+        sent=json.loads(record["sent"]),
+        recorded_at=record["recorded_at"],
+        seq=record["seq"],
     )
 
 

@@ -80,16 +80,16 @@ def test_a_batch_stores_what_single_deliveries_would(url, acts, size, interfere)
 
 
 def test_a_batch_shares_one_commit(app):
-    sessions = []
+    transactions = []
 
     def note(receipt: Receipt, ctx: Context):
-        sessions.append(ctx.session)
+        transactions.append(ctx.session.connection().get_transaction())
 
     app.consumer("receipts").handler(note).batch(4).build()
     app.create_tables()
     app.post(*(Receipt(number=number) for number in range(10)))
     assert app.run_until_idle() == 10
-    assert list(Counter(sessions).values()) == [4, 4, 2]
+    assert list(Counter(transactions).values()) == [4, 4, 2]
 
 
 def test_the_one_that_fails_runs_once_and_costs_the_others_nothing(app):

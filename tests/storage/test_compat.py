@@ -3,13 +3,14 @@
 import ast
 import asyncio
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from uuid import uuid4
 
 import pytest
 from sqlalchemy import Column, Integer, Text, create_engine, event, inspect, make_url, select, text
 from sqlalchemy.ext.asyncio import create_async_engine
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, sessionmaker
 from sqlalchemy.util import greenlet_spawn
 
 from relayer_sagas.storage import compat
@@ -185,3 +186,12 @@ def test_a_default_that_takes_the_context_is_told_from_one_that_does_not():
 
 def test_blocking_code_awaits_through_the_greenlet():
     assert asyncio.run(greenlet_spawn(lambda: compat.wait_for(asyncio.sleep(0, "done")))) == "done"
+
+
+@pytest.mark.parametrize("target", ["the session", "its class"])
+def test_a_listener_is_seen_wherever_it_was_added(target):
+    session = sessionmaker()()
+    events = attrgetter("before_flush", "after_commit")
+    assert not compat.may_have_listeners(events(session.dispatch))
+    event.listen(session if target == "the session" else type(session), "after_commit", lambda session: None)
+    assert compat.may_have_listeners(events(session.dispatch))

@@ -28,5 +28,9 @@ def verdicts_of(body: bytes) -> Verdicts:
     return {number >> 1: bool(number & 1) for number in numbers}
 
 
+def unsealed(body: bytes) -> bytes:
+    return body.rstrip(b" \t") if body.endswith((b" ", b"\t")) and verdicts_of(body) else body
+
+
 def _spaces(number: int, width: int) -> bytes:
     return f"{number:0{width}b}".encode().translate(_AS_SPACE)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, text
 
+_RECENT_SECONDS = 1.0  # how long a new trigger or foreign key may go unnoticed
+
 # By bare name, in any schema: which one a statement means depends on the search path, and too much is safe.
 _FACTS = text("""
     SELECT CAST(c.relname AS text) AS name, c.relhasrules AS has_rules,
@@ -30,7 +32,9 @@ class Catalog:
     def __init__(self) -> None:
         self._known: dict[str, TableFacts] = {}
 
-    def facts(self, connection: Connection, names: Collection[str], max_age: float = inf) -> list[TableFacts]:
+    def facts(self, connection: Connection, names: Collection[str], *, is_recent: bool = True) -> list[TableFacts]:
+        """Unless they must be recent, facts are read once."""
+        max_age = _RECENT_SECONDS if is_recent else inf
         known, now = self._known, monotonic()
         if unknown := [name for name in names if name not in known or now - known[name].read_at >= max_age]:
             records = connection.execute(_FACTS, {"names": unknown}).all()

@@ -113,7 +113,7 @@ class PostgresDialect(UpsertingDialect):
         return session.scalars(statement, {"keys": [key for (key,) in identities]}).unique().all()
 
     def has_triggers(self, connection: Connection, tables: Collection[str]) -> bool:
-        return any(each.has_triggers or each.has_rules for each in self._catalog.facts(connection, tables, max_age=0))
+        return any(each.has_triggers or each.has_rules for each in self._catalog.facts(connection, tables))
 
     def explain(self, connection: Connection, mapper: Mapper[Any] | None) -> Iterable[str]:
         return self._fast.explain(connection, mapper)

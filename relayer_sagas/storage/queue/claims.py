@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import cache
 from itertools import zip_longest
+from operator import itemgetter
 from typing import Any
 
 from sqlalchemy import Connection, Executable, bindparam, or_, select
@@ -67,7 +68,7 @@ def finish(
     tables: Tables, connection: Connection, records: Sequence[Record[Any]], request: ClaimRequest, now: datetime
 ) -> Claimed:
     """Read the claimed rows, and give back those that must wait for an earlier one of their order group."""
-    rows = [read_queued(record) for record in sorted(records, key=lambda record: (record.due_at, record.seq))]
+    rows = list(map(read_queued, sorted((record._mapping for record in records), key=itemgetter("due_at", "seq"))))
     for row in rows:
         row.lease = request.lease
     return Claimed(order_groups.keep_heads(tables, connection, rows, now), len(rows))

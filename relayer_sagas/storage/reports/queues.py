@@ -104,7 +104,7 @@ def read_rows(
     query = select(*columns(table, (*ADDRESSED_COLUMNS, "seq", *more))).where(table.c.seq > after)
     with connection.execute(query.order_by(table.c.seq).limit(limit), execution_options=STREAMED) as records:
         for record in records:
-            yield read_addressed(record), record
+            yield read_addressed(record._mapping), record
 
 
 def _is_due(tables: Tables, consumer: str, now: datetime) -> tuple[ColumnElement[bool], ...]:

@@ -103,7 +103,9 @@ def newest_entries(tables: Tables, connection: Connection, saga_id: str, before:
     query = select(table).where(table.c.subject == saga_id)
     if before is not None:
         query = query.where(table.c.seq < before)
-    return [read_entry(record) for record in connection.execute(query.order_by(table.c.seq.desc()).limit(limit))]
+    return [
+        read_entry(record._mapping) for record in connection.execute(query.order_by(table.c.seq.desc()).limit(limit))
+    ]
 
 
 def read_entries(
@@ -119,7 +121,7 @@ def read_entries(
     query = select(table).where(table.c.subject.in_(saga_ids), table.c.role == role)
     query = query.where(table.c.outcome.in_(outcomes), is_needed)
     with connection.execute(query, execution_options=STREAMED) as records:
-        yield from map(read_entry, records)
+        yield from map(read_entry, records.mappings())
 
 
 def count_entries(tables: Tables, connection: Connection, saga_ids: Collection[str]) -> int:

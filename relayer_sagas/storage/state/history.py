@@ -13,7 +13,7 @@ LAST_SEQUENCE = 2**63 - 1
 def entries(tables: Tables, connection: Connection, saga_id: str, roles: Collection[str]) -> list[Entry]:
     history = tables.history
     query = select(history).where(history.c.subject == saga_id, history.c.role.in_(roles))
-    return [read_entry(record) for record in connection.execute(query.order_by(history.c.seq))]
+    return [read_entry(record._mapping) for record in connection.execute(query.order_by(history.c.seq))]
 
 
 def newest(
@@ -29,4 +29,4 @@ def newest(
     ends_walk = or_(history.c.subject != saga_id, and_(history.c.role == role, history.c.outcome.in_(outcomes)))
     query = select(history).where(earlier, ends_walk).order_by(history.c.subject.desc(), history.c.seq.desc())
     record = connection.execute(query.limit(1)).first()
-    return read_entry(record) if record and record.subject == saga_id else None
+    return read_entry(record._mapping) if record and record.subject == saga_id else None

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from sqlalchemy import Column
 from sqlalchemy.orm import Mapper, Session, SessionEvents
 
+from relayer_sagas.storage import compat
 from relayer_sagas.storage.types import is_custom
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,20 +25,20 @@ def passive(listener: F) -> F:
     return listener
 
 
-def has_listeners(*events: Iterable[object]) -> bool:
-    return any(events) and not all(hasattr(each, "relayer_is_passive") for event in events for each in event)
+def _has_active(events: Iterable[Iterable[object]]) -> bool:
+    return not all(hasattr(each, "relayer_is_passive") for event in events for each in event)
 
 
 def of_session(session: Session) -> str | None:
     """What watches this session, if anything does."""
-    if has_listeners(*_SESSION_EVENTS(session.dispatch)):
+    if compat.may_have_listeners(events := _SESSION_EVENTS(session.dispatch)) and _has_active(events):
         return "the session has event listeners"
     cls: type = type(session)
     return _of_session_class(cls)
 
 
 def of_saving(mapper: Mapper[Any]) -> str | None:
-    if has_listeners(*_FLUSH_EVENTS(mapper.dispatch)):
+    if compat.may_have_listeners(events := _FLUSH_EVENTS(mapper.dispatch)) and _has_active(events):
         return f"{mapper.class_.__name__} has listeners for inserting or updating"
     return None
 

@@ -176,7 +176,7 @@ def _needs_postgres(why: str) -> ConfigurationError:
 def waiting(database: Database, connection: Connection) -> list[Waiting]:
     """The whole outbox, in the order of sending."""
     records = connection.execute(_statements(database.tables)["waiting"])
-    return [Waiting(read_queued(record), record.created_at, record.due_at) for record in records]
+    return [Waiting(read_queued(record._mapping), record.created_at, record.due_at) for record in records]
 
 
 def with_status(session: Session, mapper: Mapper[Any], status: str) -> Sequence[Any]:
@@ -192,7 +192,7 @@ def claim_oldest(database: Database, connection: Connection, now: datetime) -> Q
     """Of the rows that are due and may run, claim the one that was sent first."""
     values = {"now": now, "claim": new_claim(), "claimed_until": now + _LEASE}
     while record := connection.execute(_statements(database.tables)["claim_oldest"], values).first():
-        if heads := order_groups.keep_heads(database.tables, connection, [read_queued(record)], now):
+        if heads := order_groups.keep_heads(database.tables, connection, [read_queued(record._mapping)], now):
             return heads[0]
     return None
 

@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
-from types import SimpleNamespace
 from typing import Any
 
 from sqlalchemy import Connection, text
@@ -64,7 +63,7 @@ class Snapshots(ABC):
             if values not in known:
                 record = dict(zip(self.columns[_OUTBOX], values, strict=True))
                 record |= {name: read(record[name]) for name, read in _READERS.items() if record[name] is not None}
-                row = read_queued(SimpleNamespace(**record))
+                row = read_queued(record)
                 known[values] = Waiting(row, record["created_at"], record["due_at"])
         return sorted((known[values] for values in snapshot[_OUTBOX]), key=lambda each: each.row.seq or 0)
 

@@ -3,12 +3,15 @@
 import os
 import sys
 from collections.abc import Collection, Sequence
+from datetime import datetime
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
+from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy.orm import InstanceState, Mapper
-from sqlalchemy.orm.base import NO_VALUE
+from sqlalchemy.orm.identity import IdentityMap
 
 from relayer_sagas.storage import compat
 from relayer_sagas.storage.postgres.catalog import TableFacts
@@ -20,6 +23,7 @@ TESTED_SQLALCHEMY = ("2.0.", "2.1.")
 TESTED_PSYCOPG = ("3.2.", "3.3.")
 
 _HARMLESS_OPTIONS = {"isolation_level"}
+_LITERALS = {int, str, bool, float, type(None), datetime, Decimal, UUID}
 
 
 def of_process() -> str | None:
@@ -63,54 +67,53 @@ def of_driver(connection: sa.Connection) -> str | None:
 
 def of_loading(mapper: Mapper[Any]) -> str | None:
     """The ORM must load this class by filling in its columns."""
-    return observers.of_loading(mapper) or _of_class(mapper, len(mapper.attrs))
+    return observers.of_loading(mapper) or _of_class(mapper, len(mapper._props))
 
 
 def of_saving(mapper: Mapper[Any]) -> str | None:
     """A flush must do nothing for an object of this class but issue one statement."""
-    return observers.of_saving(mapper) or _of_saved_class(mapper, len(mapper.attrs))
+    return observers.of_saving(mapper) or _of_saved_class(mapper, len(mapper._props))
 
 
-def of_object(instance: InstanceState[Any]) -> str | None:
-    mapper, current = instance.mapper, instance.dict
+def of_object(mapper: Mapper[Any], instance: InstanceState[Any], identity_map: IdentityMap) -> str | None:
     if reason := of_saving(mapper):
         return reason
-    settable = _settable(mapper, instance.key is None)
+    current, is_new = instance.obj().__dict__, instance.key is None
+    settable = _settable(mapper, is_new)
     for name in instance.committed_state:
-        value = current.get(name, NO_VALUE)
-        if name not in settable or value is NO_VALUE:
-            return f"{name} was set or deleted, and is not a plain column"
-        if hasattr(value, "__clause_element__") or isinstance(value, sa.ClauseElement):
+        if name not in settable or name not in current:
+            return f"{name} is not a plain column, or was deleted"
+        if type(value := current[name]) not in _LITERALS and (
+            hasattr(value, "__clause_element__") or isinstance(value, sa.ClauseElement)
+        ):
             return f"{name} is a SQL expression"
-    if instance.key is None and instance.session and instance.session.identity_map:
-        key = tuple([current.get(name) for name in _key_names(mapper)])
-        if (mapper.class_, key, None) in instance.session.identity_map:
-            return "the session holds another object with its key"
+    if is_new and identity_map and any(each.manager.mapper is mapper for each in identity_map.all_states()):
+        return "the session may hold another object with its key"
     return None
 
 
-def of_shape(mapper: Mapper[Any], shape: Shape, dialect: sa.Dialect) -> str | None:
-    if (shape.defaults or shape.generated) and mapper.class_manager.dispatch.refresh_flush:
-        return "the class has listeners for the values that a flush makes"
-    if shape.generated and mapper.class_manager.dispatch.expire:
-        return "the class has listeners for expiry"
-    return _of_shape(mapper, shape, dialect)
+def of_shape(shape: Shape, dialect: sa.Dialect) -> str | None:
+    if shape.defaults or shape.generated:
+        events = shape.mapper.class_manager.dispatch
+        if events.refresh_flush or events.expire:
+            return "the class has listeners for the values that a flush makes"
+    return _of_shape(shape.mapper, shape, dialect)
 
 
-def of_tables(mappers: Sequence[Mapper[Any]], facts: Sequence[TableFacts], inserts_state: bool) -> str | None:
+@lru_cache(maxsize=256)
+def of_tables(shapes: Sequence[Shape], facts: Sequence[TableFacts]) -> str | None:
     """For a state, which comes first, and new rows. The ORM's own order of writing must make no difference."""
     if any(each.has_rules for each in facts):
         return "a table has rules, or is a view"
-    if len(mappers) == 1:
+    if len(shapes) == 1:
         return None
     if any(each.has_triggers for each in facts):
         return "a table has triggers, and the delivery writes several rows"
-    state, names = mappers[0], [mapper.local_table.name for mapper in mappers]  # type: ignore[attr-defined]
-    new = set(names[1:])
-    if any(each.refers_to & new for each in facts) or names[0] in new:
+    state, new = shapes[0], {shape.table for shape in shapes[1:]}
+    if any(each.refers_to & new for each in facts) or state.table in new:
         return "a row may refer to a new one"
-    for mapper, each in zip(mappers[1:], facts[1:], strict=True):
-        if inserts_state and names[0] in each.refers_to and not _is_written_after(mapper, state, len(mapper.attrs)):
+    for shape, each in zip(shapes[1:], facts[1:], strict=True):
+        if state.is_insert and state.table in each.refers_to and not _is_written_after(shape.mapper, state.mapper):
             return "a new row refers to the new state, and no relationship tells the ORM their order"
     return None
 
@@ -160,8 +163,7 @@ def _of_shape(mapper: Mapper[Any], shape: Shape, dialect: sa.Dialect) -> str | N
     return None if compile_once(dialect, shape.statement) else "its statement is worked out at each run"
 
 
-@lru_cache(maxsize=512)
-def _is_written_after(mapper: Mapper[Any], state: Mapper[Any], attributes: int) -> bool:
+def _is_written_after(mapper: Mapper[Any], state: Mapper[Any]) -> bool:
     def leads(source: Mapper[Any], direction: str, target: Mapper[Any]) -> bool:
         related = (each for each in source.relationships if not each.viewonly and not each.post_update)
         return any(each.mapper is target and each.direction.name == direction for each in related)
@@ -175,8 +177,3 @@ def _settable(mapper: Mapper[Any], is_new: bool) -> Collection[str]:
     # The ORM passes a change to a column that a relationship refers to on to the rows that refer to it.
     fixed.update(pair[0] for each in mapper.relationships for pair in each.synchronize_pairs if not is_new)
     return frozenset(name for name, column in mapper.columns.items() if column not in fixed)
-
-
-@lru_cache(maxsize=512)
-def _key_names(mapper: Mapper[Any]) -> list[str]:
-    return [mapper.get_property_by_column(column).key for column in mapper.primary_key]

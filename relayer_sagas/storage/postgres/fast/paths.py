@@ -22,7 +22,6 @@ from relayer_sagas.storage.state.states import key_values
 Statement = tuple[Executable, dict[str, Any]]
 
 _PLAIN = Channel()
-_TRIGGERS_SECONDS = 5.0  # how long a new trigger or foreign key may go unnoticed
 _NOT_SUPPORTED = "0A000"
 
 
@@ -51,30 +50,34 @@ class FastPaths:
 
     def save(self, connection: Connection, session: Session, states: Collection[Any]) -> list[RowWrite] | None:
         """Take the whole of an unobserved session's flush: one of these states, and any new rows. `execute` runs it."""
-        changed = [each for each in session.identity_map._modified if each.key is not None]
-        instances = [*changed, *session._new]
-        if self._why_off or session._deleted or not instances:
+        identity_map, new = session.identity_map, session._new
+        changed = identity_map._modified
+        if self._why_off or session._deleted or len(changed) > 1 or not (changed or new):
             return None
-        own = [each for each in map(instance_state, states) if each in instances]
-        if len(own) > 1 or any(each not in own for each in changed):
+        own = [each for each in map(instance_state, states) if each in changed or each in new]
+        if len(own) > 1 or not changed.issubset(own):
             return None
-        instances = [*own, *(each for each in session._new if each not in own)]
-        if any(map(eligibility.of_object, instances)):
-            return None
+        instances = own if len(own) == len(changed) + len(new) else [*own, *(each for each in new if each not in own)]
         shapes = []
         for instance in instances:
-            given = rows.given_attributes(instance)
-            shapes.append(rows.shape_of(instance.mapper, given, instance.key is None))
-            if not given or eligibility.of_shape(instance.mapper, shapes[-1], connection.dialect):
+            mapper = instance.manager.mapper
+            if eligibility.of_object(mapper, instance, identity_map):
                 return None
-        if self._of_tables(connection, [each.mapper for each in instances], shapes[0].is_insert):
+            shape = rows.shape_for(mapper, instance)
+            if shape is None or eligibility.of_shape(shape, connection.dialect):
+                return None
+            shapes.append(shape)
+        if self._of_tables(connection, shapes):
             return None
-        return list(map(RowWrite, instances, shapes))
+        return [RowWrite(session, instance, shape) for instance, shape in zip(instances, shapes, strict=True)]
 
     def bind(self, connection: Connection, writes: Sequence[Any]) -> bool:
         """Fix the values of what `save` took, so that it can wait while other code runs. False if it cannot."""
         channel = self._channel(connection)
-        return all(channel.bind(connection, write) or _holds_plain_values(write) for write in writes)  # type: ignore[arg-type]
+        for write in writes:  # noqa: SIM110
+            if not (channel.bind(connection, write) or _holds_plain_values(write)):  # type: ignore[arg-type]
+                return False
+        return True
 
     def execute(
         self,
@@ -115,19 +118,15 @@ class FastPaths:
         elif not self._why_off:
             if reason := eligibility.of_loading(mapper):
                 yield f"The ORM loads the state, in a round trip of its own: {reason}."
-            version = mapper.version_id_col
-            given = tuple(name for name, column in mapper.columns.items() if column is not version)[-1:]
-            reason = eligibility.of_saving(mapper) or self._of_tables(connection, [mapper], False)
-            if reason := reason or eligibility.of_shape(
-                mapper, rows.shape_of(mapper, given, False), connection.dialect
-            ):
+            shape = rows.shape_of(mapper, ("saga_last_delivery",), False)
+            reason = eligibility.of_saving(mapper) or eligibility.of_shape(shape, connection.dialect)
+            if reason := reason or self._of_tables(connection, [shape]):
                 yield f"The ORM saves the state, in a round trip of its own: {reason}."
 
-    def _of_tables(self, connection: Connection, mappers: Sequence[Mapper[Any]], inserts_state: bool) -> str | None:
-        names = [mapper.local_table.name for mapper in mappers]  # type: ignore[attr-defined]
-        if len(names) == 1:  # only rules matter, and a new one makes the statement fail
-            return eligibility.of_tables(mappers, self._catalog.facts(connection, names), inserts_state)
-        return eligibility.of_tables(mappers, self._catalog.facts(connection, names, _TRIGGERS_SECONDS), inserts_state)
+    def _of_tables(self, connection: Connection, shapes: Sequence[rows.Shape]) -> str | None:
+        # For one row only rules matter, and a new one makes its statement fail.
+        facts = self._catalog.facts(connection, [shape.table for shape in shapes], is_recent=len(shapes) > 1)
+        return eligibility.of_tables(tuple(shapes), tuple(facts))
 
     def _has_new_rules(self, error: DBAPIError) -> bool:
         """A rule cannot be part of a WITH query, so the attempt is rerun, and the ORM then saves the state."""

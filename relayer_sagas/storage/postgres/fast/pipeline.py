@@ -27,7 +27,6 @@ class _Query(NamedTuple):
     types: tuple[int, ...]
     params: Any
     formats: Any
-    parameters: Any  # before conversion, for an error's text
 
 
 class PipelineChannel(DriverChannel):
@@ -44,7 +43,7 @@ class PipelineChannel(DriverChannel):
         else:
             query.convert(compiled.sql, parameters)
         params, query.params = query.params, None
-        return _Query(query.query, query.types, params, query.formats, parameters)
+        return _Query(query.query, query.types, tuple(params), query.formats)
 
     def _send(self, connection: WatchedConnection, calls: Sequence[Call], commit: bool) -> None:
         driver = compat.driver_of(connection)
@@ -64,9 +63,7 @@ class PipelineChannel(DriverChannel):
                 failure = errors.error_from_result(result, encoding=driver.info.encoding if not failure else "utf-8")
                 if isinstance(sent, bytes):
                     self._fail(connection, failure, sent.decode(), None)
-                self._fail(
-                    connection, failure, self._prepared(connection, sent.statement)[0].sql, sent.bound.parameters
-                )
+                self._fail(connection, failure, self._prepared(connection, sent.statement)[0].sql, sent.values)
         if failure:
             self._fail(connection, failure, "COMMIT" if commit else "", None)
         if commit:
@@ -85,6 +82,7 @@ def _exchange(
     """After a statement fails, the server skips the rest, the COMMIT too."""
     pgconn, cache = driver.pgconn, driver._prepared
     sent: list[tuple[Call | bytes, Any]] = []  # each with what the cache must be told of its result
+    prepared: dict[object, bytes] = {}
     driver._check_connection_ok()
     is_idle = pgconn.transaction_status == pq.TransactionStatus.IDLE
     pgconn.enter_pipeline_mode()
@@ -93,6 +91,10 @@ def _exchange(
         sent.append((begin, None))
     for call in calls:
         query = call.bound
+        if known := prepared.get(query[:2]):
+            pgconn.send_query_prepared(known, query.params, query.formats)
+            sent.append((call, None))
+            continue
         how, name = cache.get(query)
         if how is Prepare.NO:
             pgconn.send_query_params(query.query, query.params, param_types=query.types, param_formats=query.formats)
@@ -100,7 +102,8 @@ def _exchange(
             if how is Prepare.SHOULD:
                 pgconn.send_prepare(name, query.query, param_types=query.types)
                 sent.append((call, None))
-            pgconn.send_query_prepared(name, query.params, param_formats=query.formats)
+            pgconn.send_query_prepared(name, query.params, query.formats)
+            prepared[query[:2]] = name
         key = cache.maybe_add_to_cache(query, how, name)
         sent.append((call, key and (key, how, name)))
     if commit:
@@ -110,7 +113,7 @@ def _exchange(
     yield from generators.send(pgconn)
     for each, cached in sent:
         results = yield from generators.fetch_many(pgconn)
-        answers += [(each, result) for result in results]
+        answers.append((each, results[0]))
         if cached:
             cache.validate(*cached, results)
     yield from generators.fetch_many(pgconn)  # the end of the pipeline

@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import Column, Executable, Integer, Text, bindparam, case, cast, func, insert, literal_column, select
 from sqlalchemy import update as sql_update
-from sqlalchemy.orm import InstanceState, Mapper
+from sqlalchemy.orm import InstanceState, Mapper, Session
 from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.orm.base import NO_VALUE
 
@@ -24,7 +24,8 @@ class Shape:
     """The statement for a class and the attributes that its object has values for."""
 
     def __init__(self, mapper: Mapper[Any], given: tuple[str, ...], is_insert: bool) -> None:
-        self.is_insert = is_insert
+        self.mapper, self.is_insert = mapper, is_insert
+        self.table: str = mapper.local_table.name  # type: ignore[attr-defined]
         self.version: str | None = None
         self.defaults: list[tuple[str, Any]] = []  # attributes whose values Python makes
         self.generated: list[str] = []  # attributes whose values the database makes
@@ -45,8 +46,10 @@ class Shape:
             elif not is_insert or column.type.should_evaluate_none:
                 continue
             names.append(name)  # in an INSERT, NULL unless it is one of the above
-        self.names = [(f"relayer_{index}", name) for index, name in enumerate(names)]
-        values = {mapper.columns[name]: bindparam(key, type_=mapper.columns[name].type) for key, name in self.names}
+        self.names, self.keys = names, [f"relayer_{index}" for index in range(len(names))]
+        self.fence_keys = [f"relayer_was_{index}" for index in range(len(mapper.primary_key) + 1)]
+        columns = [mapper.columns[name] for name in names]
+        values = {column: bindparam(key, type_=column.type) for key, column in zip(self.keys, columns, strict=True)}
         self.has_custom_types = any(is_custom(column.type) for column in values)
         # `as_column` is the same write as a column of another query, unless it returns something.
         self.statement, self.as_column = self._insert(mapper, values) if is_insert else self._update(mapper, values)
@@ -64,7 +67,9 @@ class Shape:
     def _update(self, mapper: Mapper[Any], values: dict[Column[Any], Any]) -> tuple[Executable, Any]:
         table: Any = mapper.local_table
         fence: list[Any] = [*mapper.primary_key, mapper.version_id_col]
-        where = [column == bindparam(f"relayer_was_{index}", type_=column.type) for index, column in enumerate(fence)]
+        where = [
+            column == bindparam(key, type_=column.type) for key, column in zip(self.fence_keys, fence, strict=True)
+        ]
         saved = sql_update(table).values(values).where(*where).returning(literal_column("1")).cte("relayer_saved")
         outcome = case((func.count() == literal_column("1"), literal_column("'1'")), else_=literal_column(f"'{STALE}'"))
         guard = select(cast(cast(outcome, Text), Integer)).select_from(saved)
@@ -76,24 +81,15 @@ def shape_of(mapper: Mapper[Any], given: tuple[str, ...], is_insert: bool) -> Sh
     return Shape(mapper, given, is_insert)
 
 
-def given_attributes(instance: InstanceState[Any]) -> tuple[str, ...]:
-    """For a new object, those that the ORM would not leave to a default; else those that have changed."""
-    current, columns = instance.dict, _columns(instance.mapper)
-    if instance.key is None:
-        return tuple(
-            [
-                name
-                for name, (_, stores_none) in columns.items()
-                if current.get(name) is not None or (stores_none and name in current)
-            ]
-        )
-    return tuple(
-        [
-            name
-            for name, old in instance.committed_state.items()
-            if old is NO_VALUE or columns[name][0](current[name], old) is not True
-        ]
-    )
+def shape_for(mapper: Mapper[Any], instance: InstanceState[Any]) -> Shape | None:
+    """None for an object that has not really changed."""
+    current, columns = instance.obj().__dict__, _columns(mapper)
+    if instance.key is None:  # the ORM leaves None to a default, unless the type stores it
+        given = [name for name in columns if name in current and (current[name] is not None or columns[name][1])]
+        return shape_of(mapper, tuple(given), True)
+    changes = instance.committed_state.items()
+    given = [name for name, old in changes if old is NO_VALUE or columns[name][0](current[name], old) is not True]
+    return shape_of(mapper, tuple(given), False) if given else None
 
 
 class RowWrite(Call):
@@ -101,21 +97,21 @@ class RowWrite(Call):
 
     __slots__ = ("_row", "shape")
 
-    def __init__(self, instance: InstanceState[Any], shape: Shape) -> None:
-        mapper, current, session = instance.mapper, instance.dict, instance.session
-        assert session is not None
-        self.shape, self._row = shape, instance.obj()
-        was = current[shape.version] if shape.version and not shape.is_insert else None
+    def __init__(self, session: Session, instance: InstanceState[Any], shape: Shape) -> None:
+        row = instance.obj()
+        current, was = row.__dict__, None
         if shape.version:
-            current[shape.version] = mapper.version_id_generator(was)  # type: ignore[misc,operator]
+            was = None if shape.is_insert else current[shape.version]
+            current[shape.version] = shape.mapper.version_id_generator(was)  # type: ignore[misc,operator]
         for name, default in shape.defaults:
             current[name] = default.arg if default.is_scalar else default.arg(None)
-        values = {key: current.get(name) for key, name in shape.names}
+        values = dict(zip(shape.keys, map(current.get, shape.names), strict=False))
         if instance.key is not None:
-            for index, value in enumerate((*instance.key[1], was)):
-                values[f"relayer_was_{index}"] = value
-        super().__init__(shape.statement, values, wants_record=bool(shape.returned))
-        instance._commit_all(current, session.identity_map)
+            values.update(zip(shape.fence_keys, (*instance.key[1], was), strict=False))
+        Call.__init__(self, shape.statement, values, wants_record=bool(shape.returned))
+        self.shape = shape
+        self._row = row if shape.is_insert or shape.generated else None
+        instance._commit_all_states([(instance, current)], session.identity_map)
         if shape.is_insert:
             # It leaves the session as it would at the close, since its key may not be known until it is sent.
             del session._new[instance]
@@ -123,14 +119,13 @@ class RowWrite(Call):
 
     def finish(self) -> None:
         """Once it has been run."""
-        shape, current = self.shape, self._row.__dict__
-        if not (shape.is_insert or shape.generated):
+        if self._row is None:
             return
-        instance = instance_state(self._row)
+        shape, current, instance = self.shape, self._row.__dict__, instance_state(self._row)
         if self.record:
             current.update(zip(shape.returned, self.read(), strict=True))
         if shape.is_insert:
-            instance.key = instance.mapper._identity_key_from_state(instance)
+            instance.key = shape.mapper._identity_key_from_state(instance)
         if len(shape.generated) > len(shape.returned):
             instance._expire_attributes(current, [name for name in shape.generated if name not in shape.returned])
 

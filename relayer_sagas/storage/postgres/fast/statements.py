@@ -13,20 +13,20 @@ class Compiled:
     def __init__(self, compiled: Any) -> None:
         self.sql: str = compiled.string
         self._compiled = compiled
-        self._is_positional = compiled.positional
-        escaped = compiled.escaped_bind_names
-        self._binds = [
-            (name, escaped.get(name, name), compiled.binds[name].value, compiled._bind_processors.get(name))
-            for name in compiled.positiontup or dict.fromkeys(compiled.bind_names.values())
-        ]
+        self._order = compiled.positiontup if compiled.positional else None
+        self._escaped = compiled.escaped_bind_names
+        self._fixed = {name: compiled.binds[name].value for name in compiled.bind_names.values()}
+        self._writers = [(name, write) for name in self._fixed if (write := compiled._bind_processors.get(name))]
         self._readers: dict[tuple[object, ...], list[_Reader]] = {}
 
     def parameters(self, values: dict[str, Any]) -> Any:
         """As the driver takes them."""
-        given = values.get
-        if self._is_positional:
-            return tuple([write(given(n, fixed)) if write else given(n, fixed) for n, _, fixed, write in self._binds])
-        return {key: write(given(n, fixed)) if write else given(n, fixed) for n, key, fixed, write in self._binds}
+        given = self._fixed | values
+        for name, write in self._writers:
+            given[name] = write(given[name])
+        if self._order is not None:
+            return tuple(map(given.__getitem__, self._order))
+        return {self._escaped.get(name, name): value for name, value in given.items()} if self._escaped else given
 
     def readers(self, type_codes: tuple[object, ...]) -> list[_Reader]:
         """The conversions of a result whose columns have these types in the database, which a migration can change."""
