@@ -13,6 +13,7 @@ from relayer_sagas.base.errors import ConfigurationError, MessageError
 from relayer_sagas.delivery.dead_letters import DeadLetter, DeadLetters
 from relayer_sagas.operations import dead_letters, health, sagas
 from relayer_sagas.operations.check import Check
+from relayer_sagas.operations.explain import explain
 from relayer_sagas.operations.purge import Purge
 from relayer_sagas.operations.records import (
     BulkResult,
@@ -137,6 +138,10 @@ class Operations:
         with ConnectionSlot(self._wiring.database) as slot:
             return Check(self._wiring, slot, progress).run()
 
+    def explain(self, consumer: str | None = None) -> dict[str, tuple[str, ...]]:
+        """For that consumer or for each, in sentences, what it declares that keeps it from the fast path."""
+        return explain(self._wiring, consumer)
+
     def purge(
         self,
         *,
@@ -222,4 +227,5 @@ class AsyncOperations:
     replay = _awaited(Operations.replay)
     discard = _awaited(Operations.discard)
     check = _awaited(Operations.check)
+    explain = _awaited(Operations.explain)
     purge = _awaited(Operations.purge)
