@@ -42,12 +42,15 @@ class TrackedStates:
     def watches_flush(self) -> bool:
         return bool(self.loaded or self.creating) and not self._is_flushing
 
+    def before_flush(self) -> None:
+        for tracker in self.loaded:
+            tracker.before_flush()
+
     def flush(self, flush: Callable[[], T], *, is_last: bool) -> T:
         """`is_last`: none of the application's code will touch these states again."""
         self._is_flushing = True
         try:
-            for tracker in self.loaded:
-                tracker.before_flush()
+            self.before_flush()
             result = flush()
             for tracker in self.loaded:
                 tracker.after_flush(is_last=is_last)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from sqlalchemy.exc import IntegrityError
-from sqlalchemy.orm import Session, SessionTransaction
+from sqlalchemy.orm import InstanceState, Session, SessionTransaction
 from sqlalchemy.orm.exc import StaleDataError
 
 from relayer_sagas.base.errors import DeliveryError
@@ -32,6 +32,7 @@ from relayer_sagas.storage.state import observers
 logger = logging.getLogger("relayer_sagas")
 
 T = TypeVar("T")
+MayWait = Callable[[InstanceState[Any]], bool]
 
 
 class Phase(Enum):
@@ -152,14 +153,18 @@ class UnitOfWork:
         return self.connection
 
     def lend_connection(self) -> WatchedConnection:
-        """For the session, whose next statement may read anything: first, earlier deliveries' writes are sent."""
+        """For the session, whose next statement may read anything."""
         connection, self.used_sql = self.require_connection(), True
+        self.catch_up()
+        return connection
+
+    def catch_up(self) -> None:
+        """In a batch, send what earlier deliveries left waiting."""
         if self._writer.has_waiting:
             try:
-                self._writer.write(connection, self.now)
+                self._writer.write(self.require_connection(), self.now)
             except Exception as error:
                 self.fail(_caused(DeliveryError("The writes of an earlier delivery of this batch failed."), error))
-        return connection
 
     def take_preloaded(self, saga_id: str) -> tuple[bool, Any]:
         """Whether the state was loaded ahead and a query would still find the same; and if so, its row or None."""
@@ -230,9 +235,9 @@ class UnitOfWork:
         self.effects.raise_if_aborted()
         self.session.flush()
 
-    def pass_on(self) -> None:
+    def pass_on(self, may_flush_later: MayWait | None) -> None:
         """In a batch, end a delivery's work as its commit would. Its writes may wait until anything could read them."""
-        rows = self._finish_session()
+        rows = self._finish_session(may_flush_later)
         if self._must_write_now() or not self.database.dialect.can_wait(self.require_connection(), rows):
             self._write_effects(rows)
         else:
@@ -274,7 +279,7 @@ class UnitOfWork:
     def _is_prepared(self) -> bool:
         return bool(self._watched) and self._watched[-1] is self.session and not self.session.twophase
 
-    def _finish_session(self) -> Sequence[object]:
+    def _finish_session(self, may_flush_later: MayWait | None = None) -> Sequence[object]:
         """Flush it for the last time. Returns the rows that the dialect took instead, to write with the effects."""
         self.check()
         self.effects.raise_if_aborted()
@@ -282,15 +287,26 @@ class UnitOfWork:
         while savepoint := session.get_nested_transaction():
             savepoint.commit()
         if not (self._session_commits or self.is_observed):
-            states = [tracker.row for tracker in self.states.loaded]
-            return self.flush_with(partial(self.database.dialect.flush, connection, session, states), is_last=True)
+            return self.flush_with(partial(self._take_or_flush, connection, may_flush_later), is_last=True)
         if session.twophase:  # preparing would end the transaction before the effects are written
             session.flush()
         else:
-            self.flush_with(lambda: None)  # marks what was edited in place, for before_commit to see
+            self.states.before_flush()  # marks what was edited in place, for before_commit to see
             compat.prepare_to_commit(session)
         self._watched.append(session)
         self.check()
+        return ()
+
+    def _take_or_flush(self, connection: WatchedConnection, may_flush_later: MayWait | None) -> Sequence[object]:
+        session = self.session
+        if rows := self.database.dialect.take_changes(connection, session, [each.row for each in self.states.loaded]):
+            return rows
+        new, changed, _ = compat.changes_of(session)
+        if may_flush_later and len(instances := {*new, *changed}) == 1 and may_flush_later(only := instances.pop()):
+            self._writer.add_state(connection, self.now, only.obj())
+            session.expunge_all()
+        else:
+            session.flush()
         return ()
 
     def _must_write_now(self) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from sqlalchemy import Connection
+from sqlalchemy.orm import Session
 
 from relayer_sagas.delivery.effects import Effect, write_set
 from relayer_sagas.storage.dialect import Dialect
@@ -22,11 +23,12 @@ class Committed:
 class EffectWriter:
     """What it is given waits, in order, until `write` is called."""
 
-    __slots__ = ("_dialect", "_due", "_effects", "_handed_off", "_handoff", "_rows", "_written")
+    __slots__ = ("_dialect", "_due", "_effects", "_handed_off", "_handoff", "_rows", "_states", "_written")
 
     def __init__(self, dialect: Dialect, handoff: Handoff | None) -> None:
         self._dialect = dialect
         self._handoff = handoff
+        self._states: list[object] = []  # changed, and in no session
         self._rows: list[object] = []
         self._effects: list[Effect] = []
         self._written: list[Effect] = []
@@ -35,17 +37,23 @@ class EffectWriter:
 
     @property
     def has_waiting(self) -> bool:
-        return bool(self._effects or self._rows)
+        return bool(self._effects or self._rows or self._states)
 
     def add(self, rows: Sequence[object], effects: Sequence[Effect]) -> None:
         self._rows += rows
         self._effects += effects
 
+    def add_state(self, connection: Connection, now: datetime, state: object) -> None:
+        """For one flush that it shares with others."""
+        if self._rows:
+            self.write(connection, now)
+        self._states.append(state)
+
     def write(self, connection: Connection, now: datetime, order_groups: Collection[str] = ()) -> None:
-        self._due |= self._dialect.write(connection, self._take(order_groups), now)
+        self._due |= self._dialect.write(connection, self._take(connection, order_groups), now)
 
     def write_last(self, connection: Connection, now: datetime, order_groups: Collection[str]) -> None:
-        self._due |= self._dialect.write_last(connection, self._take(order_groups), now)
+        self._due |= self._dialect.write_last(connection, self._take(connection, order_groups), now)
 
     def finish(self) -> Committed:
         """After the commit."""
@@ -54,7 +62,12 @@ class EffectWriter:
         committed, self._written = Committed(self._written, self._due), []
         return committed
 
-    def _take(self, order_groups: Collection[str]) -> WriteSet:
+    def _take(self, connection: Connection, order_groups: Collection[str]) -> WriteSet:
+        if self._states:
+            states, self._states = self._states, []
+            with Session(connection, join_transaction_mode="rollback_only") as session:
+                session.add_all(states)
+                session.flush()
         effects, self._effects = self._effects, []
         self._written += effects
         work = write_set(effects)

@@ -36,10 +36,11 @@ def show(state: Any, defaults: list[tuple[str, Column[Any]]]) -> None:
     for name, column in defaults:
         if values.get(name) is None and not (name in values and column.type.should_evaluate_none):
             default: Any = column.default
+            was_given = name in values
             values[name] = value = deepcopy(default.arg) if default.is_scalar else default.arg(None)
             instance.committed_state.pop(name, None)
             if not column.primary_key:  # the saga is already known by it
-                shown[name] = repr(value)
+                shown[name] = repr(value), was_given
     if shown:
         instance.info[_SHOWN] = shown
 
@@ -50,11 +51,13 @@ def before_flush(instance: InstanceState[Any], session: Session) -> None:
     if not shown or not (observers.of_saving(instance.mapper) or observers.of_session(session)):
         return
     hidden = instance.info[_HIDDEN] = {}
-    for name, text in shown.items():
+    for name, (text, was_given) in shown.items():
         if name in instance.committed_state:
             instance.committed_state[name] = NO_VALUE  # its history has no earlier value
         elif repr(instance.dict.get(name)) == text:
             hidden[name] = instance.dict.pop(name)
+            if was_given:
+                instance.dict[name], instance.committed_state[name] = None, NO_VALUE
     listen_last(instance.mapper)
 
 
@@ -73,3 +76,5 @@ def _put_back(mapper: object, connection: object, instance: InstanceState[Any]) 
     for name, value in instance.info.pop(_HIDDEN, {}).items():
         if instance.dict.get(name) is None:
             instance.dict[name] = value
+            if name in instance.committed_state:  # a default is no change in an attribute's history
+                instance.committed_state[name] = value

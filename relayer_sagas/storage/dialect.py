@@ -25,6 +25,7 @@ from relayer_sagas.storage.records import (
     Identity,
     Preload,
     QueuedMessage,
+    TableFacts,
     WriteSet,
 )
 from relayer_sagas.storage.state import states
@@ -107,13 +108,12 @@ class Dialect:
                 admissions.append(Admission.ADMITTED if is_first else Admission.DUPLICATE)
         return Admitted(now, admissions)
 
-    def flush(self, connection: Connection, session: Session, states: Collection[Any]) -> Sequence[object]:
-        """Flush a session that nothing observes; or take all its changes, as the `rows` of a `WriteSet` to come."""
-        session.flush()
+    def take_changes(self, connection: Connection, session: Session, states: Collection[Any]) -> Sequence[object]:
+        """In place of flushing a session that nothing observes, take all its changes or none, for `WriteSet.rows`."""
         return ()
 
     def can_wait(self, connection: Connection, rows: Sequence[object]) -> bool:
-        """Whether what `flush` took will be written the same after more of the application's code has run."""
+        """Whether what `take_changes` took will be written the same after more of the application's code has run."""
         return True
 
     def write(self, connection: Connection, work: WriteSet, now: datetime | None, *, notify: bool = False) -> set[str]:
@@ -186,9 +186,8 @@ class Dialect:
     def load_states(self, session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> Sequence[Any]:
         return states.load_many(session, mapper, identities)
 
-    def has_triggers(self, connection: Connection, tables: Collection[str]) -> bool:
-        """Whether writing a row of one of these tables may change other rows. True if it cannot say."""
-        return True
+    def facts_of(self, connection: Connection, tables: Collection[str]) -> TableFacts:
+        return TableFacts()
 
     def explain(self, connection: Connection, mapper: Mapper[Any] | None) -> Iterable[str]:
         """In sentences, which of its shortcuts this state cannot take; for None, which no delivery can."""

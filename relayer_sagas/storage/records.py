@@ -94,7 +94,7 @@ class Entry:
 class WriteSet:
     """What a transaction has buffered, in the order of writing."""
 
-    rows: Sequence[object] = ()  # the application's, as `Dialect.flush` took them
+    rows: Sequence[object] = ()  # the application's, as `Dialect.take_changes` took them
     ended: list[str] = field(default_factory=list)  # sagas whose timeouts are all cancelled
     timeouts: dict[tuple[str, str], str | None] = field(default_factory=dict)  # by saga and name, the new message's id
     changed: list[str] = field(default_factory=list)  # sagas whose held messages are woken
@@ -125,6 +125,13 @@ class Admitted(NamedTuple):
     admissions: list[Admission]
     has_preloaded: bool = False
     preloaded: Any = None  # the state, in no session, or None if there is none
+
+
+class TableFacts(NamedTuple):
+    """Of some tables together. The defaults are the safe answers."""
+
+    has_triggers: bool = True  # or rules: writing a row may change others
+    has_unique_columns: bool = True  # beside the primary key: the order of writes may decide which one fails
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from sqlalchemy import create_engine, event, select, text
+from sqlalchemy.orm import Session, sessionmaker
 
 from relayer_sagas import ConfigurationError, Context, EnvelopeHook, Outcome, Relayer
 from tests.delivery.accounts import Account, Act, Base, Ledger, Receipt, take_receipt
@@ -166,3 +167,28 @@ def test_the_statements_of_a_batch_do_not_grow_with_its_size(postgres_url):
 def test_a_batch_size_out_of_range_is_refused(size):
     with pytest.raises(ConfigurationError, match="size must be from 1 to 10,000"):
         Relayer("sqlite://").consumer("ledger").saga(Ledger()).batch(size).build()
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_commit_listeners_see_each_deliverys_unflushed_session_and_then_its_commit(url, size):
+    engine, seen = create_engine(url), []
+    sessions = sessionmaker(engine)
+    app = Relayer(sessions)
+    app.consumer("ledger").saga(Ledger()).batch(size).build()
+    app.create_tables()
+    with Session(engine) as session, session.begin():
+        for number in (1, 2, 3, 1):
+            app.send(session, Act(account=number))
+
+    @event.listens_for(sessions, "before_commit")
+    def collect(session):
+        session.info["changes"] = [each.id for each in session.new], [each.id for each in session.dirty]
+
+    @event.listens_for(sessions, "after_commit")
+    def publish(session):
+        with engine.connect() as other:
+            seen.append((*session.info["changes"], other.scalar(text("SELECT count(*) FROM accounts")) > 0))
+
+    app.run_until_idle()
+    engine.dispose()
+    assert seen == [([1], [], True), ([2], [], True), ([3], [], True), ([], [1], True)]

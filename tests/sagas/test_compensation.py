@@ -1,10 +1,13 @@
+import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import UTC, datetime
 
 import pytest
 
-from relayer_sagas import Action, ConfigurationError, Envelope, Outcome, Saga, SagaNotFoundError
+from relayer_sagas import Action, ConfigurationError, Envelope, Outcome, Relayer, Saga, SagaNotFoundError
+from tests.delivery import accounts
 from tests.sagas.trips import (
     MINUTE,
     Clock,
@@ -290,3 +293,19 @@ def test_sagas_compensate_in_batches_as_they_do_alone(app):
         app.post(*((Start if name == "start" else Step)(id=key, name=name) for key in range(5)))
     app.run_until_idle()
     assert [log_of(app, key) for key in range(5)] == [DONE + UNDONE] * 5
+
+
+def test_compensate_is_called_even_if_it_passes_for_the_librarys_own(sqlite_url):
+    undone = []
+
+    class Wrapped(accounts.Ledger):
+        @functools.wraps(Saga.compensate)
+        def compensate(self, account, act, ctx):
+            undone.append(act.do)
+
+    with closing(Relayer(sqlite_url)) as app:
+        ledger = app.consumer("ledger").saga(Wrapped()).build()
+        app.create_tables()
+        ledger.deliver(Envelope.of(accounts.Act(account=1, do="reject")))
+        app.run_until_idle()
+    assert undone == ["reject"]

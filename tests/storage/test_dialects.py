@@ -235,6 +235,17 @@ def test_locked_states_are_changed_one_transaction_at_a_time(store):
     assert store.all(Account.id, Account.total) == [(1, 15), (2, 15), (3, 0)]
 
 
+def test_triggers_and_unique_columns_are_never_denied(store):
+    is_sqlite = store.database.engine.name == "sqlite"
+    action = "BEGIN SELECT 1; END" if is_sqlite else "EXECUTE FUNCTION suppress_redundant_updates_trigger()"
+    with store.slot.transaction() as connection:
+        connection.execute(text("CREATE UNIQUE INDEX one_code ON accounts (code)"))
+        connection.execute(text(f"CREATE TRIGGER noting BEFORE UPDATE ON lines FOR EACH ROW {action}"))
+        facts = [store.dialect.facts_of(connection, [name]) for name in ("accounts", "lines", "relayer_timeouts")]
+    knows = type(store.dialect) is not Dialect
+    assert facts == ([(False, True), (True, False), (False, False)] if knows else [(True, True)] * 3)
+
+
 def test_a_snapshot_does_not_see_later_commits(store):
     count = select(func.count()).select_from(store.tables.outbox)
     with ConnectionSlot(store.database) as reader, reader.transaction(write=False) as connection:

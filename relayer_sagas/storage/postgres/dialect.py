@@ -32,6 +32,7 @@ from relayer_sagas.storage.records import (
     Identity,
     Preload,
     QueuedMessage,
+    TableFacts,
     WriteSet,
     digest,
 )
@@ -86,8 +87,8 @@ class PostgresDialect(UpsertingDialect):
         admissions, backend = admission.read(record, rows)
         return Admitted(self._began(connection, backend, given), admissions, bool(loaded), state)
 
-    def flush(self, connection: Connection, session: Session, states: Collection[Any]) -> Sequence[object]:
-        return self._fast.save(connection, session, states) or super().flush(connection, session, states)
+    def take_changes(self, connection: Connection, session: Session, states: Collection[Any]) -> Sequence[object]:
+        return self._fast.save(connection, session, states) or ()
 
     def can_wait(self, connection: Connection, rows: Sequence[object]) -> bool:
         return self._fast.bind(connection, rows)
@@ -112,8 +113,10 @@ class PostgresDialect(UpsertingDialect):
             return super().load_states(session, mapper, identities)
         return session.scalars(statement, {"keys": [key for (key,) in identities]}).unique().all()
 
-    def has_triggers(self, connection: Connection, tables: Collection[str]) -> bool:
-        return any(each.has_triggers or each.has_rules for each in self._catalog.facts(connection, tables))
+    def facts_of(self, connection: Connection, tables: Collection[str]) -> TableFacts:
+        found = self._catalog.facts(connection, tables)
+        has_triggers = any(each.has_triggers or each.has_rules for each in found)
+        return TableFacts(has_triggers, any(each.has_unique_columns for each in found))
 
     def explain(self, connection: Connection, mapper: Mapper[Any] | None) -> Iterable[str]:
         return self._fast.explain(connection, mapper)

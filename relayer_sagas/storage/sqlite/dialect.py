@@ -8,18 +8,25 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from sqlalchemy import URL, ColumnElement, Connection, Engine, func
+from sqlalchemy import text as sql_text
 from sqlalchemy.orm import Mapper, Session
 
 from relayer_sagas.storage.connection import Fault, Transactions
 from relayer_sagas.storage.dialect import Finish
 from relayer_sagas.storage.queue import publications
-from relayer_sagas.storage.records import Claimed, ClaimRequest, Identity, QueuedMessage
+from relayer_sagas.storage.records import Claimed, ClaimRequest, Identity, QueuedMessage, TableFacts
+from relayer_sagas.storage.sql import as_json
 from relayer_sagas.storage.sqlite import claims, engines
 from relayer_sagas.storage.upserts import UpsertingDialect
 
 _OUTAGE_CODES = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 _UNIQUE_CODES = (sqlite3.SQLITE_CONSTRAINT_PRIMARYKEY, sqlite3.SQLITE_CONSTRAINT_UNIQUE)
 _LONGEST_GLOB = 10_000  # characters; SQLite refuses a pattern of over 50,000 bytes
+_FACTS = sql_text("""SELECT
+    EXISTS (SELECT 1 FROM sqlite_master, json_each(:names) AS given
+        WHERE sqlite_master.type = 'trigger' AND lower(tbl_name) = lower(given.value)) AS has_triggers,
+    EXISTS (SELECT 1 FROM json_each(:names) AS given, pragma_index_list(given.value)
+        WHERE "unique" AND origin <> 'pk') AS has_unique_columns""")
 
 
 class SqliteDialect(UpsertingDialect):
@@ -60,9 +67,9 @@ class SqliteDialect(UpsertingDialect):
     def lock_states(self, session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> None:
         """`begin_writing` has locked everything."""
 
-    def has_triggers(self, connection: Connection, tables: Collection[str]) -> bool:
-        triggered = connection.exec_driver_sql("SELECT lower(tbl_name) FROM sqlite_master WHERE type = 'trigger'")
-        return not {name.lower() for name in tables}.isdisjoint(triggered.scalars())
+    def facts_of(self, connection: Connection, tables: Collection[str]) -> TableFacts:
+        record = connection.execute(_FACTS, {"names": as_json(list(tables))}).one()
+        return TableFacts(bool(record.has_triggers), bool(record.has_unique_columns))
 
     def classify(self, error: BaseException | None) -> Fault:
         code = getattr(error, "sqlite_errorcode", 0)

@@ -1,12 +1,18 @@
 """Whether the application's own code could notice how a session or a mapped class is loaded and saved."""
 
 from collections.abc import Callable, Iterable
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
 from functools import lru_cache
 from operator import attrgetter
+from types import NoneType
 from typing import Any, TypeVar
+from uuid import UUID
 
 from sqlalchemy import Column
-from sqlalchemy.orm import Mapper, Session, SessionEvents
+from sqlalchemy.orm import InstanceState, Mapper, Session, SessionEvents
+from sqlalchemy.sql import functions
 
 from relayer_sagas.storage import compat
 from relayer_sagas.storage.types import is_custom
@@ -16,6 +22,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _SESSION_EVENTS = attrgetter(*(name for name in vars(SessionEvents) if not name.startswith(("_", "dispatch"))))
 _SESSION_METHODS = frozenset(name for name, member in vars(Session).items() if callable(member))
 _FLUSH_EVENTS = attrgetter("before_insert", "after_insert", "before_update", "after_update")
+_UNCHANGING = (NoneType, int, float, str, bytes, Decimal, UUID, date, time, timedelta, Enum)
+_CLOCKS = (functions.now, functions.current_timestamp)
 _LOADED_ON_USE = ("select", True, "raise", "raise_on_sql", "dynamic", "write_only")
 
 
@@ -51,6 +59,34 @@ def of_loading(mapper: Mapper[Any]) -> str | None:
         if reason := _reads_other_rows(each, len(each.attrs)):  # a backref or a column may be added at any time
             return reason
     return None
+
+
+def is_self_contained(instance: InstanceState[Any]) -> bool:
+    """Whether its statement will be the same in a later flush that it shares with others of its class.
+
+    No code of the application's may make or convert a value, no value may change meanwhile, and the ORM must not
+    merge it into an INSERT of many rows, whose casts differ.
+    """
+    mapper, values, is_new = instance.mapper, instance.dict, instance.key is None
+    if has_custom_types(mapper) or (is_new and len(mapper.tables) > 1):
+        return False
+    for name in values.keys() & mapper.attrs.keys() if is_new else instance.committed_state:
+        if name not in mapper.columns or not isinstance(values.get(name), _UNCHANGING):
+            return False
+    for name, column in mapper.columns.items():
+        is_given = values.get(name) is not None if is_new else name in instance.committed_state
+        if is_given or not isinstance(column, Column):
+            continue
+        default: Any = column.default if is_new else column.onupdate
+        if default is not None and not (default.is_scalar or isinstance(getattr(default, "arg", None), _CLOCKS)):
+            return False
+        if (
+            is_new
+            and (default is not None or column.server_default is not None)
+            and column is not mapper.version_id_col
+        ):
+            return False
+    return not is_new or callable(mapper.version_id_generator)
 
 
 @lru_cache(maxsize=512)

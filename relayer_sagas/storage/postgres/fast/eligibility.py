@@ -14,7 +14,7 @@ from sqlalchemy.orm import InstanceState, Mapper
 from sqlalchemy.orm.identity import IdentityMap
 
 from relayer_sagas.storage import compat
-from relayer_sagas.storage.postgres.catalog import TableFacts
+from relayer_sagas.storage.postgres.catalog import Relation
 from relayer_sagas.storage.postgres.fast.rows import Shape
 from relayer_sagas.storage.postgres.fast.statements import compile_once
 from relayer_sagas.storage.state import observers
@@ -101,7 +101,7 @@ def of_shape(shape: Shape, dialect: sa.Dialect) -> str | None:
 
 
 @lru_cache(maxsize=256)
-def of_tables(shapes: Sequence[Shape], facts: Sequence[TableFacts]) -> str | None:
+def of_tables(shapes: Sequence[Shape], facts: Sequence[Relation]) -> str | None:
     """For a state, which comes first, and new rows. The ORM's own order of writing must make no difference."""
     if any(each.has_rules for each in facts):
         return "a table has rules, or is a view"

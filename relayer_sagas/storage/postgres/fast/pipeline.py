@@ -69,7 +69,7 @@ class PipelineChannel(DriverChannel):
         if commit:
             connection.note_commit()
         for sent, result in answers:
-            if type(sent) is Call and sent.wants_record and result.ntuples:
+            if isinstance(sent, Call) and sent.wants_record and result.ntuples:
                 compiled, (transformer, _) = self._prepared(connection, sent.statement)
                 transformer.set_pgresult(result)
                 sent.record = transformer.load_row(0, tuple)
