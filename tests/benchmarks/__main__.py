@@ -75,7 +75,7 @@ def parse():
     parser.add_argument("--size", type=float, default=1, help="multiplies the number of sagas in each run")
     parser.add_argument("--only", default="", metavar="REGEX", help="run the first row, and the rows that match")
     parser.add_argument("--against", type=Path, metavar="PATH", help="compare with the library in another checkout")
-    parser.add_argument("--chart", type=Path, help="where to write the rates as an SVG chart")
+    parser.add_argument("--chart", type=Path, help="where to write the shop suite as an SVG chart")
     args = parser.parse_args()
     if not args.url:
         parser.error("give --url, or set RELAYER_TEST_POSTGRES_URL")
@@ -97,7 +97,7 @@ def main():
     for name in args.suites:
         figures, results = SUITES[name].figures, measure(name, args)
         print(table(f"{name} ({' or '.join(figures)})" if figures else name, figures, results), flush=True)
-        if name == "rates" and args.chart:
+        if name == "shop" and args.chart:
             rates = ratios(*results.values(), "steps_per_second")
             ours = [label for label in rates if label.startswith("relayer")]
             args.chart.write_text(bars("Steps a second, as a multiple of hand-written SQLAlchemy", rates, ours))

@@ -72,7 +72,7 @@ def test_an_unset_field_arrives_unset_and_its_default_is_on_the_wire():
         (RootModel[list[Patch]], RootModel[list[Patch]]([Patch()])),
         (tuple[Patch, SecretStr], (Patch(), SecretStr("x"))),
     ],
-    ids=lambda value: ascii(value)[:30],
+    ids=lambda value: type(value).__name__,
 )
 def test_unset_fields_arrive_unset_at_any_depth(box, annotation, item):
     def patches(value):
