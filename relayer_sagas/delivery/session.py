@@ -1,6 +1,8 @@
 """The session of a delivery: the application's own kind, except that only the pipeline can end its transaction."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any, NoReturn, Protocol
 
@@ -8,7 +10,10 @@ from sqlalchemy import Connection
 from sqlalchemy.orm import Session, SessionTransaction
 
 from relayer_sagas.base.errors import DeliveryError
+from relayer_sagas.storage.compat import roll_back_session
 from relayer_sagas.storage.database import Database
+
+logger = logging.getLogger("relayer_sagas")
 
 _OPTIONS: dict[str, Any] = {"expire_on_commit": False, "autobegin": True, "join_transaction_mode": "rollback_only"}
 _ATTRIBUTES = frozenset({*vars(Session()), "dispatch", "relayer_unit", "_warn_on_events", "_transaction"}) - {"info"}
@@ -20,6 +25,7 @@ class SessionOwner(Protocol):
     database: Database
 
     def lend_connection(self) -> Connection: ...
+    def set_options(self, options: Mapping[str, Any]) -> None: ...
     def catch_up(self) -> None: ...
     def begin_savepoint(self, begin: Callable[[bool], SessionTransaction]) -> SessionTransaction: ...
     def flush_with(self, flush: Callable[[], None]) -> None: ...
@@ -64,6 +70,10 @@ class DeliverySession(Session):
 
     def connection(self, bind_arguments: Any = None, execution_options: Any = None) -> Connection:
         """Given an engine, `Session` would not ask `get_bind`, and would open a second connection."""
+        if execution_options and not (bind_arguments and self._chooses_binds):
+            # `Session` goes by whether it has the connection yet, which depends on shortcuts and on earlier deliveries.
+            self.relayer_unit.set_options(execution_options)
+            execution_options = None
         if bind_arguments and bind_arguments.get("bind") is self.relayer_unit.database.engine:
             bind_arguments = {"bind": self.relayer_unit.lend_connection()}
         return super().connection(bind_arguments, execution_options)
@@ -86,6 +96,18 @@ def open_session(owner: SessionOwner, *, is_plain: bool) -> DeliverySession:
     session = session_class(**options | _OPTIONS, bind=database.engine)
     session.relayer_unit = owner
     return session
+
+
+def close_session(session: DeliverySession, *, rolls_back: bool) -> None:
+    """As leaving `sessionmaker.begin()` does, for its listeners and for a subclass's `close`."""
+    try:
+        if rolls_back:
+            roll_back_session(session)
+        super(DeliverySession, session).close()
+    except Exception:
+        logger.debug("Ending a delivery's session failed, which changes no outcome.", exc_info=True)
+        with suppress(Exception):
+            Session.close(session)
 
 
 def is_as_opened(session: DeliverySession) -> bool:

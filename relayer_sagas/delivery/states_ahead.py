@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy.orm import InstanceState, Mapper
+from sqlalchemy.orm import InstanceState, Mapper, Session
 from sqlalchemy.orm.attributes import instance_state
 
 from relayer_sagas.delivery.consumer import Consumer
@@ -73,11 +73,12 @@ class StatesAhead:
 
     def _load(self, mapper: Mapper[Any], by_saga_id: dict[str, Identity]) -> None:
         unit, identities = self._unit, list(by_saga_id.values())
-        dialect, session = unit.database.dialect, unit.session
-        if unit.locks_states:
-            dialect.lock_states(session, mapper, identities)
-        found = {instance_state(row).identity: row for row in dialect.load_states(session, mapper, identities)}
-        session.expunge_all()
+        dialect = unit.database.dialect
+        # Not in the deliveries' session, which may still filter by the last one's tenant.
+        with Session(unit.lend_connection(), join_transaction_mode="rollback_only") as session:
+            if unit.locks_states:
+                dialect.lock_states(session, mapper, identities)
+            found = {instance_state(row).identity: row for row in dialect.load_states(session, mapper, identities)}
         rows = {saga_id: found.pop(identity, None) for saga_id, identity in by_saga_id.items()}
         if not found:  # else the database matches keys more loosely than Python does, and each must ask it
             self._rows.update(rows)

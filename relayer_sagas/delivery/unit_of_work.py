@@ -1,15 +1,16 @@
 """The transaction of one attempt: its session and connection, and whatever rules out its commit."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy.exc import IntegrityError, SAWarning
 from sqlalchemy.orm import InstanceState, Session, SessionTransaction
 from sqlalchemy.orm.exc import StaleDataError
 
@@ -19,7 +20,13 @@ from relayer_sagas.base.runtime import Runtime
 from relayer_sagas.delivery.conflicts import ConflictError, LostCreationError, is_conflict
 from relayer_sagas.delivery.deadline import Deadline
 from relayer_sagas.delivery.effects import AfterWrite, Effect, EffectBuffer
-from relayer_sagas.delivery.session import DeliverySession, is_as_opened, keeps_to_one_transaction, open_session
+from relayer_sagas.delivery.session import (
+    DeliverySession,
+    close_session,
+    is_as_opened,
+    keeps_to_one_transaction,
+    open_session,
+)
 from relayer_sagas.delivery.tracked_states import TrackedStates
 from relayer_sagas.delivery.writer import Committed, EffectWriter
 from relayer_sagas.storage import compat
@@ -30,6 +37,8 @@ from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.storage.state import observers
 
 logger = logging.getLogger("relayer_sagas")
+
+_TRANSACTION_OPTIONS = {"isolation_level", "postgresql_readonly", "postgresql_deferrable"}
 
 T = TypeVar("T")
 MayWait = Callable[[InstanceState[Any]], bool]
@@ -77,7 +86,7 @@ class UnitOfWork:
         self._writer = EffectWriter(slot.database.dialect, slot.handoff)
         self._root: object = None  # the connection's transaction
         self._session_root: object = None
-        self._watched: list[Session] = []  # flushed sessions whose listeners are yet to hear of the commit
+        self._watched: list[DeliverySession] = []  # flushed sessions whose listeners are yet to hear of the commit
         self._session_commits = not (is_plain or keeps_to_one_transaction(self.database))
 
     def __enter__(self) -> "UnitOfWork":
@@ -90,17 +99,16 @@ class UnitOfWork:
         self.states.clear()
         if self.connection is not None:
             self.connection.guarded, self.connection.backend = False, None
-        sessions = {*self._watched, self.session}
-        if error is None or failure is None:
-            for session in sessions:
-                Session.close(session)
-            return
         try:
-            for session in sessions:
-                with suppress(Exception):
-                    Session.close(session)
+            for session in dict.fromkeys((*self._watched, self.session)):
+                close_session(session, rolls_back=failure is not None and observers.of_session(session) is not None)
         finally:
-            self.slot.roll_back()
+            if self.connection is not None:
+                self.connection.reset_options()
+            if failure is not None:
+                self.slot.roll_back()
+        if error is None or failure is None:
+            return
         if not self._runtime.is_cancellation(error):
             raise failure from None
 
@@ -157,6 +165,14 @@ class UnitOfWork:
         connection, self.used_sql = self.require_connection(), True
         self.catch_up()
         return connection
+
+    def set_options(self, options: Mapping[str, Any]) -> None:
+        """For the rest of this delivery. As in any session, it is too late once something was read."""
+        is_late, connection = self.used_sql or bool(self.states.loaded), self.lend_connection()
+        if is_late or options.keys() & _TRANSACTION_OPTIONS:
+            warnings.warn("The delivery's transaction has begun; execution_options are ignored.", SAWarning, 3)
+        else:
+            connection.execution_options(**options)
 
     def catch_up(self) -> None:
         """In a batch, send what earlier deliveries left waiting."""
@@ -286,13 +302,15 @@ class UnitOfWork:
         session, connection = self.session, self.require_connection()
         while savepoint := session.get_nested_transaction():
             savepoint.commit()
-        if not (self._session_commits or self.is_observed):
+        has_options = connection.get_execution_options() is not connection.own_options
+        if not (self._session_commits or has_options or self.is_observed):
             return self.flush_with(partial(self._take_or_flush, connection, may_flush_later), is_last=True)
         if session.twophase:  # preparing would end the transaction before the effects are written
             session.flush()
         else:
             self.states.before_flush()  # marks what was edited in place, for before_commit to see
             compat.prepare_to_commit(session)
+        connection.reset_options()
         self._watched.append(session)
         self.check()
         return ()

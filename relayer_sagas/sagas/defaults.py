@@ -13,7 +13,7 @@ from sqlalchemy.orm import InstanceState, Mapper, Session
 from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.orm.base import NO_VALUE
 
-from relayer_sagas.storage.compat import takes_context
+from relayer_sagas.storage.compat import coerce_mutables, takes_context
 from relayer_sagas.storage.state import observers
 
 _SHOWN, _HIDDEN = "relayer_shown_defaults", "relayer_hidden_defaults"
@@ -37,10 +37,11 @@ def show(state: Any, defaults: list[tuple[str, Column[Any]]]) -> None:
         if values.get(name) is None and not (name in values and column.type.should_evaluate_none):
             default: Any = column.default
             was_given = name in values
-            values[name] = value = deepcopy(default.arg) if default.is_scalar else default.arg(None)
+            values[name] = deepcopy(default.arg) if default.is_scalar else default.arg(None)
+            coerce_mutables(instance, [name])
             instance.committed_state.pop(name, None)
             if not column.primary_key:  # the saga is already known by it
-                shown[name] = repr(value), was_given
+                shown[name] = repr(values[name]), was_given
     if shown:
         instance.info[_SHOWN] = shown
 

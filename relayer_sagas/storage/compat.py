@@ -48,6 +48,11 @@ def roll_back_driver(connection: Connection) -> None:
     connection._rollback_impl()
 
 
+def set_options(connection: Connection, options: Any) -> None:
+    """Go back to what `get_execution_options()` gave. `execution_options()` can only add."""
+    connection._execution_options = options
+
+
 def is_autocommit(connection: Connection) -> bool:
     return connection._is_autocommit_isolation()
 
@@ -74,6 +79,15 @@ def has_committed(transaction: SessionTransaction) -> bool:
 def prepare_to_commit(session: Session) -> None:
     """The first half of `commit()`: call the `before_commit` listeners, and flush. The session can then only end."""
     autobegin(session)._prepare_impl()
+
+
+def roll_back_session(session: Session) -> None:
+    """Another session may have rolled back the transaction that they share, which `rollback()` would warn of."""
+    joined = autobegin(session)._connections
+    for bind, (_, transaction, _, is_own) in list(joined.items()):
+        if not (transaction.is_active or is_own):
+            del joined[bind]
+    Session.rollback(session)
 
 
 def is_committing(transaction: SessionTransaction | None) -> bool:
@@ -106,6 +120,13 @@ def attach(session: Session, row: object) -> None:
 def expunge_only(session: Session, instances: Iterable[InstanceState[Any]]) -> None:
     """`Session.expunge()` would cascade to others."""
     session._expunge_states(instances)
+
+
+def coerce_mutables(instance: InstanceState[Any], names: Collection[str]) -> None:
+    """Have the `Mutable` extension take over these values, as it does for the defaults that a flush makes."""
+    for listener in instance.manager.dispatch.refresh_flush:
+        if listener.__module__ == "sqlalchemy.ext.mutable":
+            listener(instance, None, names)
 
 
 def may_have_listeners(events: Sequence[Any]) -> bool:

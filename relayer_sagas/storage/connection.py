@@ -12,11 +12,11 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple, NoReturn, Protocol
 
-from sqlalchemy import Engine, NestedTransaction, TextClause, event
+from sqlalchemy import Engine, RollbackToSavepointClause, TextClause, event
 from sqlalchemy.engine import ExceptionContext
 
 from relayer_sagas.base.errors import DatabaseUnavailableError, DeliveryError, TimeLimitError
-from relayer_sagas.storage.compat import InterceptedConnection, driver_of
+from relayer_sagas.storage.compat import InterceptedConnection, driver_of, set_options
 
 SILENCE_SECONDS = 10.0  # a call to a server that has no answer for this long is looked into
 
@@ -63,7 +63,7 @@ class WatchedConnection(InterceptedConnection):
     severed = False
     silent = False
     channel: Any = None  # what the fast paths keep for this connection
-    _follows_savepoints = False
+    own_options: Any = None  # its execution options before any delivery set its own
     _has_committed = False
 
     def execute(self, *args: Any, **kwargs: Any) -> Any:
@@ -100,11 +100,8 @@ class WatchedConnection(InterceptedConnection):
         finally:
             self.waiting_since = None
 
-    def begin_nested(self) -> NestedTransaction:
-        if not self._follows_savepoints:
-            self._follows_savepoints = True
-            event.listen(self, "rollback_savepoint", _forget_failure)
-        return super().begin_nested()
+    def reset_options(self) -> None:
+        set_options(self, self.own_options)
 
     def call(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (
@@ -122,9 +119,12 @@ class WatchedConnection(InterceptedConnection):
             raise self.outage
         self.waiting_since = now
         try:
-            return method(*args, **kwargs)
+            result = method(*args, **kwargs)
         finally:
             self.waiting_since = None
+        if self.failure is not None and args and type(args[0]) is RollbackToSavepointClause:
+            self.failure = None
+        return result
 
     @property
     def is_conflicted(self) -> bool:
@@ -225,7 +225,3 @@ def _note_error(context: ExceptionContext) -> None:
         context.is_disconnect = connection.rules.is_remote
     if connection.failure is None and (is_cancellation or isinstance(error, context.dialect.loaded_dbapi.Error)):
         connection.failure = error
-
-
-def _forget_failure(connection: WatchedConnection, name: str, context: None) -> None:
-    connection.failure = None

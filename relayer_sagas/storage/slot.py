@@ -53,6 +53,7 @@ class ConnectionSlot:
             try:
                 self.connection = self.opening.open(engine)
                 self.database.dialect.prepare_connection(self.connection)
+                self.connection.own_options = self.connection.get_execution_options()
             except RelayerError:
                 raise
             except Exception as error:

@@ -15,6 +15,7 @@ from sqlalchemy.util import greenlet_spawn
 
 from relayer_sagas.storage import compat
 from tests.delivery.accounts import Account
+from tests.delivery.test_session_set_ups import Basket, Tags
 
 pytestmark = pytest.mark.database  # so that they run on every version of SQLAlchemy
 
@@ -195,3 +196,32 @@ def test_a_listener_is_seen_wherever_it_was_added(target):
     assert not compat.may_have_listeners(events(session.dispatch))
     event.listen(session if target == "the session" else type(session), "after_commit", lambda session: None)
     assert compat.may_have_listeners(events(session.dispatch))
+
+
+def test_a_connections_options_can_be_taken_back(engine):
+    with engine.connect() as connection:
+        before = connection.get_execution_options()
+        compat.set_options(connection.execution_options(logging_token="x"), before)
+        assert "logging_token" not in connection.get_execution_options()
+
+
+@pytest.mark.filterwarnings("error")
+def test_sessions_that_share_a_transaction_each_roll_back(engine):
+    heard = []
+    with engine.connect() as connection:
+        connection.begin()
+        sessions = [Session(connection, join_transaction_mode="rollback_only") for _ in range(2)]
+        for session in sessions:
+            session.execute(text("DELETE FROM accounts"))
+            event.listen(session, "after_rollback", heard.append)
+        for session in sessions:
+            compat.roll_back_session(session)
+        assert heard == sessions
+        assert not connection.in_transaction()
+
+
+def test_a_value_put_straight_into_an_object_is_made_mutable():
+    basket = Basket()
+    basket.__dict__["tags"] = []
+    compat.coerce_mutables(inspect(basket), ["tags"])
+    assert type(basket.tags) is Tags

@@ -55,7 +55,9 @@ def brute_force(app, start, look, replies):
                 h.send(message, run=False)
             while rows := [each.row for each in h._sandbox.waiting()]:
                 heads = [
-                    row for at, row in enumerate(rows) if not row.line or all(r.line != row.line for r in rows[:at])
+                    row
+                    for at, row in enumerate(rows)
+                    if not row.order_group or all(r.order_group != row.order_group for r in rows[:at])
                 ]
                 row = choose(heads)
                 with h.session() as session:

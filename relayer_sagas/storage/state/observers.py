@@ -22,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _SESSION_EVENTS = attrgetter(*(name for name in vars(SessionEvents) if not name.startswith(("_", "dispatch"))))
 _SESSION_METHODS = frozenset(name for name, member in vars(Session).items() if callable(member))
 _FLUSH_EVENTS = attrgetter("before_insert", "after_insert", "before_update", "after_update")
-_UNCHANGING = (NoneType, int, float, str, bytes, Decimal, UUID, date, time, timedelta, Enum)
+UNCHANGING = (NoneType, int, float, str, bytes, Decimal, UUID, date, time, timedelta, Enum)
 _CLOCKS = (functions.now, functions.current_timestamp)
 _LOADED_ON_USE = ("select", True, "raise", "raise_on_sql", "dynamic", "write_only")
 
@@ -41,6 +41,8 @@ def of_session(session: Session) -> str | None:
     """What watches this session, if anything does."""
     if compat.may_have_listeners(events := _SESSION_EVENTS(session.dispatch)) and _has_active(events):
         return "the session has event listeners"
+    if getattr(session, "execution_options", None):  # from SQLAlchemy 2.1
+        return "the session has execution options"
     cls: type = type(session)
     return _of_session_class(cls)
 
@@ -71,7 +73,7 @@ def is_self_contained(instance: InstanceState[Any]) -> bool:
     if has_custom_types(mapper) or (is_new and len(mapper.tables) > 1):
         return False
     for name in values.keys() & mapper.attrs.keys() if is_new else instance.committed_state:
-        if name not in mapper.columns or not isinstance(values.get(name), _UNCHANGING):
+        if name not in mapper.columns or not isinstance(values.get(name), UNCHANGING):
             return False
     for name, column in mapper.columns.items():
         is_given = values.get(name) is not None if is_new else name in instance.committed_state

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from relayer_sagas.storage.connection import WatchedConnection
 from relayer_sagas.storage.postgres.fast.statements import Call, Compiled, compile_once
+from relayer_sagas.storage.state.observers import UNCHANGING
 
 _MOST_KEPT = 128
 _KEPT_BYTES = 2**16  # a cursor holds on to its last parameters
@@ -90,6 +91,12 @@ class DriverChannel(Channel):
 
 class CursorChannel(DriverChannel):
     """On a cursor that it keeps for each statement."""
+
+    def bind(self, connection: WatchedConnection, call: Call) -> bool:
+        """The driver reads a container, or psycopg's wrapper for JSON, only as it sends it."""
+        super().bind(connection, call)
+        values = call.bound.values() if isinstance(call.bound, dict) else call.bound
+        return all(isinstance(each, UNCHANGING) for each in values)
 
     def _keep(self, connection: WatchedConnection) -> Any:
         cursor: Any = connection.connection.cursor()

@@ -149,4 +149,5 @@ class FastPaths:
 
 def _holds_plain_values(write: RowWrite) -> bool:
     """Whether converting its values later gives the same: no code of the application's does it, and none can change."""
-    return not (write.shape.has_custom_types or any(isinstance(each, dict | list) for each in write.values.values()))
+    is_unchanging = (isinstance(each, observers.UNCHANGING) for each in write.values.values())
+    return not write.shape.has_custom_types and all(is_unchanging)
