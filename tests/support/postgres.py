@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psycopg
 from psycopg import sql
+from psycopg.rows import namedtuple_row
 from sqlalchemy import make_url
 
 from tests.support.processes import Process, free_port, server_folder, unprivileged, wait_until
@@ -36,6 +37,18 @@ def connect(url, **options):
     """A plain autocommit connection, for looking at a database from outside the code under test."""
     dsn = with_parts(url, drivername="postgresql")
     return psycopg.connect(dsn, **{"autocommit": True, "prepare_threshold": None, "connect_timeout": 10, **options})
+
+
+def table_activity(url, table):
+    """The server's counts of the rows `read` and `updated` in a table so far. Close every other connection first."""
+    others = """SELECT FROM pg_stat_activity
+        WHERE datname = current_database() AND backend_type = 'client backend' AND pid <> pg_backend_pid()"""
+    counts = """SELECT seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relid = t.relid)::bigint
+        AS read, n_tup_upd AS updated FROM pg_stat_user_tables AS t WHERE relid = %s::regclass"""
+    with connect(url, row_factory=namedtuple_row) as connection:
+        # Only a session that has ended is sure to have reported.
+        wait_until(lambda: not connection.execute(others).rowcount, what="the other connections to end")
+        return connection.execute(counts, [table]).fetchone()
 
 
 def answers(url):

@@ -2,7 +2,8 @@
 
 from datetime import timedelta
 
-from sqlalchemy import event, func, select, update
+import pytest
+from sqlalchemy import func, select, update
 
 from relayer_sagas import Action, EnvelopeHook
 from tests.delivery.shop import (
@@ -20,6 +21,7 @@ from tests.delivery.shop import (
     outbox,
 )
 from tests.support.apps import Event, SyncApp, blocking
+from tests.support.postgres import connect, table_activity
 from tests.support.processes import wait_until
 
 
@@ -106,34 +108,29 @@ def test_a_message_that_was_only_ever_claimed_is_never_blamed(app):
     assert (app.run_until_idle(), attempts, app.dead_letters.find()) == (1, [1], [])
 
 
-def test_a_claim_keeps_to_its_limit_and_the_index_when_statistics_say_one_row(postgres_url):
-    app, plans, started, may_finish = SyncApp(postgres_url), [], Event(), Event()
+@pytest.mark.direct_connection
+@pytest.mark.parametrize("analyzed", ["before the backlog", "while it is being sent"])
+def test_a_claim_keeps_to_its_limit_and_the_index_when_statistics_say_one_row(postgres_url, analyzed):
+    """One row in one page invites a scan. One row in many pages invites a join that reruns the limited query."""
+    app = SyncApp(postgres_url)
 
-    def slow(ping: Ping, ctx):
-        started.set()
-        may_finish.wait()
+    def stop(ping: Ping, ctx):
+        worker.stop()
 
-    open_shop(app, app.consumer("pings").handler(slow))
+    open_shop(app, app.consumer("pings").handler(stop))
     app.post(Ping())
     app.execute("ALTER TABLE relayer_outbox SET (autovacuum_enabled = false); ANALYZE relayer_outbox")
-    app.execute("""
-        INSERT INTO relayer_outbox (consumer, message_id, type, body, version, source, created_at, due_at)
-        SELECT consumer, n, type, body, version, source, created_at, due_at
-        FROM relayer_outbox, generate_series(1, 100000) AS n""")
-
-    @event.listens_for(app.engine, "before_cursor_execute")
-    def explain(connection, cursor, statement, parameters, context, many):
-        if "SKIP LOCKED" in statement and "claimed_until" in statement and not plans:
-            cursor.execute("SAVEPOINT explained")
-            plans.append(cursor.execute(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {statement}", parameters).fetchone())
-            cursor.execute("ROLLBACK TO explained")
-
-    with app.worker(concurrency=1) as worker:
-        started.wait()
-        claimed = app.scalars(select(func.count()).where(OUTBOX.c.claim.is_not(None)))
-        worker.stop()
-        may_finish.set()
-    plan = plans[0][0][0]["Plan"]
-    assert claimed == [1]
-    assert plan["Shared Hit Blocks"] + plan["Shared Read Blocks"] < 100
+    with connect(postgres_url) as sender, sender.transaction():
+        # Keep it small: with a few thousand rows, the planner shuns a scan by itself.
+        sender.execute("""
+            INSERT INTO relayer_outbox (consumer, message_id, type, body, version, source, created_at, due_at)
+            SELECT consumer, n, type, body, version, source, created_at, due_at
+            FROM relayer_outbox, generate_series(1, 1000) AS n""")
+        if analyzed == "while it is being sent":
+            app.execute("ANALYZE relayer_outbox")
+    worker = app.worker(concurrency=1)
+    worker.run()
     app.close()
+    activity = table_activity(postgres_url, "relayer_outbox")
+    assert activity.updated == 1  # the claim, of one row for one thread
+    assert activity.read < 100
