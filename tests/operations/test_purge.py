@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from itertools import pairwise
 from threading import Barrier
 
 import pytest
@@ -11,12 +12,13 @@ from tests.operations.shop import Added, Booked, Charge, Event, Note, Order, Shi
 from tests.support.internals import database_of
 
 NOW = timedelta(0)
+INBOX_BATCH = 50
 
 
 @pytest.fixture(autouse=True)
 def _small_batches(monkeypatch):
     monkeypatch.setattr(purge, "_SAGA_BATCH", 2)
-    monkeypatch.setattr(purge, "_INBOX_BATCH", 50)
+    monkeypatch.setattr(purge, "_INBOX_BATCH", INBOX_BATCH)
 
 
 def test_nothing_is_purged_before_its_age(shop, ops):
@@ -102,8 +104,11 @@ def test_purges_at_once_share_the_work_and_leave_what_is_recent_or_pending(shop,
     barrier = Barrier(4)
 
     def run(_):
+        totals = [0]
         barrier.wait()
-        return ops.purge(ended_sagas=NOW)
+        report = ops.purge(ended_sagas=NOW, progress=lambda what, done: what == "inbox rows" and totals.append(done))
+        assert max(after - before for before, after in pairwise(totals)) <= INBOX_BATCH
+        return report
 
     with ThreadPoolExecutor(4) as pool:
         reports = list(pool.map(run, range(4)))

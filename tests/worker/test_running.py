@@ -29,6 +29,7 @@ from tests.delivery.shop import (
     outbox,
 )
 from tests.support.apps import Apps, Barrier, Event, SyncApp, together
+from tests.support.postgres import connect, table_activity
 from tests.support.processes import wait_until
 
 QUICK = timedelta(milliseconds=50)
@@ -247,6 +248,38 @@ def test_a_worker_purges_only_old_inbox_rows_that_are_done_with(apps):
         deliver(failing, Ping(), id="dead"),
     ]
     assert outcomes == [Outcome.APPLIED, Outcome.DUPLICATE, Outcome.DUPLICATE]
+
+
+@pytest.mark.direct_connection
+def test_workers_purge_a_large_inbox_in_small_indexed_batches_and_wait_for_no_lock(postgres_url):
+    first, second, old, recent = SyncApp(postgres_url), SyncApp(postgres_url), 3500, 20_000
+    open_shop(first)
+    open_shop(second)
+    with connect(postgres_url) as connection:
+        # A table this small is quickest to read whole, so the planner is told to use an index if one will serve.
+        connection.execute(f"""
+            ALTER DATABASE {connection.info.dbname} SET enable_seqscan = off;
+            INSERT INTO relayer_inbox (message_id, scope, consumer, received_at)
+                SELECT n, 's', 'pongs', CASE WHEN n <= {old} THEN to_timestamp(n) ELSE now() END
+                FROM generate_series(0, {old + recent}) AS n;
+            ANALYZE relayer_inbox;
+            CREATE TABLE batches (xact bigint DEFAULT txid_current(), size int);
+            CREATE FUNCTION note_batch() RETURNS trigger LANGUAGE plpgsql
+                AS 'BEGIN INSERT INTO batches (size) SELECT count(*) FROM gone; RETURN NULL; END';
+            CREATE TRIGGER note_batch AFTER DELETE ON relayer_inbox REFERENCING OLD TABLE AS gone
+                EXECUTE FUNCTION note_batch()""")
+
+        def batches():
+            return [size for (size,) in connection.execute("SELECT sum(size) FROM batches GROUP BY xact")]
+
+        with connection.transaction():
+            connection.execute("SELECT FROM relayer_inbox WHERE message_id = '0' FOR UPDATE")  # like a stalled purge
+            with first.worker(concurrency=1), second.worker(concurrency=1):
+                wait_until(lambda: sum(batches()) >= old, what=lambda: f"more batches than {batches()}")
+        assert sum(batches()) == old and max(batches()) <= 1000
+    first.close()
+    second.close()
+    assert table_activity(postgres_url, "relayer_inbox").read < 10 * old
 
 
 def test_every_loop_resumes_after_the_database_restarts_and_no_attempt_is_spent(own_postgres, api):
