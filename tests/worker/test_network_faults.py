@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import threading
+import time
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -11,6 +12,7 @@ from sqlalchemy import create_engine, event, text
 
 from relayer_sagas import DatabaseUnavailableError, Envelope, Outcome, message
 from relayer_sagas.worker import supervisor
+from tests.delivery.shop import once
 from tests.support.apps import Apps, Event, SyncApp, sleep
 from tests.support.postgres import connect, with_parts
 from tests.support.processes import wait_until
@@ -18,6 +20,7 @@ from tests.support.proxy import Proxy
 
 POLL = timedelta(milliseconds=50)
 LEASE = timedelta(seconds=1)
+SLACK = 5  # seconds past a stated bound, for a busy machine to reconnect and deliver
 
 
 @message("notes.written", key="number")
@@ -37,22 +40,22 @@ def notebook(request):
         yield lambda url, before=lambda: None: equip(apps(with_parts(url, drivername=f"postgresql+{driver}")), before)
 
 
-def equip(app, before=lambda: None):
+def equip(app, before=lambda: None, time_limit=timedelta(minutes=5)):
     def store(note: Note, ctx):
         before()
         ctx.session.execute(text("INSERT INTO notes VALUES (:n, :attempt)"), {"n": note.number, "attempt": ctx.attempt})
 
     # With no retries, an attempt that is spent leaves a dead letter in place of a note.
-    app.pipeline = app.consumer("notebook").handler(store).retry(delays=[]).build()
+    app.pipeline = app.consumer("notebook").handler(store).retry(delays=[]).time_limit(time_limit).build()
     app.create_tables()
     app.execute("CREATE TABLE IF NOT EXISTS notes (number int, attempt int)")
     return app
 
 
-def await_notes(url, count):
+def await_notes(url, count, timeout=20):
     """Wait for notes 0 to `count` - 1, and check that each was stored once, at the first attempt."""
     with connect(url) as connection:
-        wait_until(lambda: connection.execute("SELECT count(*) FROM notes").fetchone()[0] >= count, timeout=20)
+        wait_until(lambda: connection.execute("SELECT count(*) FROM notes").fetchone()[0] >= count, timeout=timeout)
         assert connection.execute("SELECT * FROM notes ORDER BY 1").fetchall() == [(n, 1) for n in range(count)]
 
 
@@ -68,13 +71,16 @@ def impatient(monkeypatch):
 
 
 @on_psycopg
-def test_behind_pgbouncer_polling_finds_what_another_process_sent(notebook, pgbouncer, direct_postgres_url):
-    pooled = pgbouncer.route(direct_postgres_url)
-    app, sender = notebook(pooled), notebook(pooled)
-    with app.worker(poll_interval=POLL):
-        # Enough of each statement that a driver would prepare it.
+def test_behind_pgbouncer_each_poll_finds_what_another_process_sent(notebook, pgbouncer, direct_postgres_url):
+    pooled, handled = pgbouncer.route(direct_postgres_url), threading.Semaphore(0)
+    app, sender = notebook(pooled, before=handled.release), notebook(pooled)
+    with app.worker(poll_interval=timedelta(milliseconds=5)):
+        # Each note needs a poll of its own, and there are enough of each statement that a driver would prepare it.
+        # The deadline is for 0.2 s of polls. At the default interval they would take 20 s.
+        deadline = time.monotonic() + 9
         for number in range(40):
             sender.post(Note(number))
+            assert handled.acquire(timeout=deadline - time.monotonic()), f"Only {number} notes were found."
         await_notes(direct_postgres_url, 40)
 
 
@@ -133,6 +139,30 @@ def test_an_idle_worker_replaces_its_silent_connections(notebook, proxy, direct_
         assert proxy.silence()
         sender.post(Note(1))
         await_notes(direct_postgres_url, 2)
+
+
+def test_an_idle_workers_silent_connection_is_replaced_within_the_stated_eleven_seconds(proxy, direct_postgres_url):
+    """The one test that waits out the real bound, which `impatient` shortens for the others."""
+    app, sender = equip(SyncApp(proxy.url)), equip(SyncApp(direct_postgres_url))
+    with app.worker(concurrency=1, poll_interval=POLL):
+        trips = proxy.round_trips
+        wait_until(lambda: proxy.round_trips > trips + 30)  # it is polling
+        assert proxy.silence()
+        sender.post(Note(0))
+        await_notes(direct_postgres_url, 1, timeout=11 + SLACK)
+        proxy.cut()  # or the stop waits for the other silent connections
+    app.close()
+    sender.close()
+
+
+def test_a_silent_connection_is_replaced_a_second_past_a_shorter_time_limit(proxy, direct_postgres_url):
+    silence = once(proxy.silence)
+    app = equip(SyncApp(proxy.url), before=silence, time_limit=timedelta(seconds=1))
+    app.post(Note(0))
+    with app.worker(concurrency=1, poll_interval=POLL, lease=LEASE):
+        await_notes(direct_postgres_url, 1, timeout=1 + 1 + SLACK)
+        proxy.cut()  # or the stop waits for the other silent connections
+    app.close()
 
 
 def test_silence_during_a_delivery_frees_its_locks_and_spends_no_attempt(
