@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -10,6 +11,8 @@ from relayer_sagas import Relayer
 from tests.delivery.shop import Counting, Note, Ping, Pong, note_pong
 
 REPLIES = 200
+
+_started = threading.Semaphore(0)
 
 
 def complete_at_last(order, step, ctx):
@@ -24,8 +27,14 @@ def act(ping: Ping, ctx):
         return
     with Path("starts").open("a") as starts:
         print(ping.text, file=starts)
+    bystanders = int(os.environ.get("SHOP_BYSTANDERS", 0))  # how many other handlers are running at the death
     if ping.text == "die":
+        for _ in range(bystanders):
+            _started.acquire()
         os.kill(os.getpid(), signal.SIGKILL)
+    if bystanders:
+        _started.release()
+        threading.Event().wait()
     if ping.text == "freeze":
         os.kill(os.getpid(), signal.SIGSTOP)
     if ping.text == "hang":

@@ -48,15 +48,23 @@ def test_a_hot_saga_in_several_processes_counts_every_reply_with_no_retries(url,
 
 
 def test_a_message_that_kills_its_worker_is_dead_lettered_and_those_claimed_with_it_succeed(url, shop_at, processes):
-    app, healthy = shop_at(url), [str(number) for number in range(9)]
-    app.post(Ping("die"), *map(Ping, healthy))
-    for _ in range(4):  # the first death, and three after a recorded start
-        assert processes.worker(APP, "--concurrency", "10", env={"SHOP_URL": url}).wait() == -signal.SIGKILL
+    app, healthy, later = shop_at(url), [str(number) for number in range(9)], ["a", "b", "c"]
+
+    def die_beside(bystanders):
+        env = {"SHOP_URL": url, "SHOP_BYSTANDERS": "0" if url.startswith("sqlite") else str(bystanders)}
+        assert processes.worker(APP, "--concurrency", bystanders + 1, env=env).wait() == -signal.SIGKILL
         assert app.dead_letters.find() == []
         expire_claims(app)
+
+    app.post(Ping("die"), *map(Ping, healthy))
+    die_beside(9)
+    for text in later:  # three more deaths, each after a recorded start
+        # Each waits until the second thread has chosen: this new message, or wrongly one of the nine ahead of it.
+        app.post(Ping(text))
+        die_beside(1)
     assert processes.worker(APP, "--until-idle", env={"SHOP_URL": url}).wait() == 0
+    assert (sorted(notes(app)), outbox(app), starts(processes.folder).count("die")) == (healthy + later, [], 4)
     assert "died" in dead_letter(app).error
-    assert (sorted(notes(app)), outbox(app), starts(processes.folder).count("die")) == (healthy, [], 4)
 
 
 def test_the_server_frees_a_frozen_workers_message_and_it_commits_nothing_when_it_thaws(
