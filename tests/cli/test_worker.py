@@ -161,6 +161,19 @@ def test_processes_until_idle_end_when_the_work_is_done(start, app):
     assert (start("--processes", "2", "--until-idle").wait(PATIENCE), queued(app)) == (0, [])
 
 
+def test_a_child_never_uses_a_connection_that_its_parent_opened(processes, app, postgres_url):
+    send(app, *"abcd")
+    launcher = "import tests.cli.connected_app; from relayer_sagas.cli import main; main()"
+    arguments = ["--app", "tests.cli.connected_app:app", "worker", "--processes", "2", "--until-idle"]
+
+    parent = processes.python("-c", launcher, *arguments, env={"URL": postgres_url})
+
+    assert parent.wait() == 0, parent.output
+    uses = re.findall(r"Process (\d+) used a connection of process (\d+)", parent.output)
+    assert [opener for _, opener in uses] == [user for user, _ in uses]
+    assert len(uses) == 4 and str(parent.pid) not in dict(uses)
+
+
 def test_a_wrong_set_up_ends_the_supervisor_too(start):
     parent = start("--processes", "2", "--consumer", "nobody")
 
