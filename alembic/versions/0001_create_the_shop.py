@@ -12,7 +12,7 @@ depends_on = None
 
 
 def upgrade() -> None:
-    relayer_sagas.migrations.migrate(from_version=0, to_version=1)
+    relayer_sagas.migrations.migrate(from_version=0, to_version=2)
     op.create_table(
         "products",
         sa.Column("sku", sa.String(), nullable=False),
@@ -96,4 +96,4 @@ def downgrade() -> None:
     op.drop_table("provider_requests")
     op.drop_table("provider_outages")
     op.drop_table("products")
-    relayer_sagas.migrations.migrate(from_version=1, to_version=0)
+    relayer_sagas.migrations.migrate(from_version=2, to_version=0)

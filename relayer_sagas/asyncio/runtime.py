@@ -3,8 +3,8 @@
 import asyncio
 import contextvars
 import inspect
-from collections.abc import Awaitable, Callable
-from functools import partial
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -50,8 +50,8 @@ class AsyncRuntime(Runtime):
             raise DeliveryError(f"{name_of(middleware)} did not handle the message: write 'await call_next()'.")
 
     def scope(self) -> Scope:
-        # A coroutine sees its task's context variables, so a scope of its own takes a task of its own.
-        return partial(_run_in, contextvars.copy_context())
+        context = contextvars.copy_context()
+        return lambda function: wait_for(_stepped_in(context, bridge(function)))
 
     def event(self) -> Event:
         return _Event()
@@ -61,6 +61,9 @@ class AsyncRuntime(Runtime):
 
     def spawn(self, function: Callable[[], None], name: str) -> Job:
         return _Job(asyncio.create_task(bridge(function), name=name))
+
+    def spawn_thread(self, function: Callable[[], None], name: str) -> Job:
+        return super().spawn_thread(lambda: asyncio.run(bridge(function)), name)
 
     def cancel(self, job: Job) -> None:
         if isinstance(job, _Job):
@@ -98,17 +101,21 @@ async def _limited(awaitable: Awaitable[T], limit: Limit) -> T:
             alarm.cancel()
 
 
-def _run_in(context: contextvars.Context, function: Callable[[], Any]) -> Any:
-    async def run() -> tuple[Any, BaseException | None]:
+@types.coroutine
+def _stepped_in(context: contextvars.Context, coroutine: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
+    """Await it with these context variables. A task of its own would do the same, but costs two turns of the loop."""
+    step: Callable[[Any], Any] = coroutine.send
+    value: Any = None
+    while True:
         try:
-            return await bridge(function), None
-        except BaseException as error:  # carried out as a value: SystemExit in a task would end the whole loop
-            return None, error
-
-    result, error = wait_for(asyncio.create_task(run(), context=context))
-    if error is not None:
-        raise error
-    return result
+            awaited = context.run(step, value)
+        except StopIteration as done:
+            result: T = done.value
+            return result
+        try:
+            step, value = coroutine.send, (yield awaited)
+        except BaseException as error:
+            step, value = coroutine.throw, error
 
 
 class _Event:

@@ -16,7 +16,7 @@ class AsyncWorker:
         self._task: asyncio.Task[None] | None = None
 
     async def run(self) -> None:
-        """Until `stop()` or cancellation. Raises at once if the set-up is wrong or the database cannot be reached."""
+        """Until `stop()` or cancellation. Raises if the set-up is wrong, and waits for a database that is out."""
         async with self:
             await self._ended()
 
@@ -32,6 +32,7 @@ class AsyncWorker:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.stop()
+        self._supervisor.raise_if_failed()
 
     async def _ended(self) -> None:
         if self._task is not None:

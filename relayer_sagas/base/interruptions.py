@@ -37,3 +37,7 @@ class Duplicate(Interruption):
 
 class ClaimLost(Interruption):
     """Another worker has the message now."""
+
+
+class Stopping(Interruption):
+    """The worker was told to stop in the middle of a batch."""

@@ -65,6 +65,10 @@ class Runtime:
         time.sleep(seconds)
 
     def spawn(self, function: Callable[[], None], name: str) -> Job:
+        return self.spawn_thread(function, name)
+
+    def spawn_thread(self, function: Callable[[], None], name: str) -> Job:
+        """Under asyncio it has an event loop of its own, and so needs connections of its own."""
         # A daemon, so that a hung handler cannot keep the process from exiting.
         thread = threading.Thread(target=function, name=name, daemon=True)
         thread.start()

@@ -21,7 +21,7 @@ from relayer_sagas.cli.errors import Failure
 from relayer_sagas.cli.loading import app_option, app_spec, load_app, run_blocking
 from relayer_sagas.cli.options import Duration
 from relayer_sagas.cli.probes import Pulse
-from relayer_sagas.operations.health import is_stalled, of_worker
+from relayer_sagas.operations.health import needs_restart, of_worker
 from relayer_sagas.operations.values import counted
 from relayer_sagas.worker.drain import drain
 from relayer_sagas.worker.settings import Settings
@@ -108,6 +108,7 @@ class _Single:
         supervisor.start()
         self._supervisor = supervisor
         supervisor.supervise()
+        supervisor.raise_if_failed()
 
     def drain(self, app: BaseRelayer) -> None:
         # An interruption rolls the running delivery back, and releases the claims.
@@ -125,7 +126,7 @@ class _Single:
             return Pulse(True, True, ()) if self._is_draining else Pulse()
         vitals = self._supervisor.vitals()
         health = of_worker(vitals, self._patience)
-        return Pulse(True, not is_stalled(vitals, self._patience), health.problems, health.warnings)
+        return Pulse(True, not needs_restart(vitals, self._patience), health.problems, health.warnings)
 
 
 def _child_command(

@@ -1,21 +1,25 @@
 """One attempt, for one message or a batch: five steps in one transaction."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 from relayer_sagas.base.errors import DatabaseUnavailableError
 from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.base.runtime import Scope
 from relayer_sagas.delivery import batches, telemetry
 from relayer_sagas.delivery.consumer import Consumer
 from relayer_sagas.delivery.delivery import Delivery
 from relayer_sagas.delivery.dispatch import abandon, dispatch
+from relayer_sagas.delivery.renewals import can_renew
 from relayer_sagas.delivery.unit_of_work import AttemptFailed, UnitOfWork
 from relayer_sagas.delivery.writer import Committed
 from relayer_sagas.storage.queue import outbox
 from relayer_sagas.storage.records import Admission, Preload, QueuedMessage
 from relayer_sagas.storage.slot import ConnectionSlot
 
+DEFAULT_LEASE = 10.0
 _OUTSIDE_GRACE = 1.5  # lets a live worker record an overrun before the claim expires
 _UNADMITTED = {Admission.DUPLICATE: Outcome.DUPLICATE, Admission.LOST: None}
 
@@ -28,7 +32,7 @@ class Attempt:
         self._unit = UnitOfWork(slot, consumer.environment.runtime, consumer.settings.time_limit, lock=lock)
         self._admissions: list[Admission] = []
         self._outcomes: list[Outcome] = []
-        self._hooked: list[Delivery] = []  # whose hooks must hear if the attempt is abandoned
+        self._hooked: list[tuple[Delivery, Scope]] = []  # whose hooks must hear if the attempt is abandoned
 
     def run(self) -> list[Outcome | None]:
         """None stands for a row whose claim has passed on. Raises `AttemptFailed`."""
@@ -40,9 +44,11 @@ class Attempt:
                 if isinstance(error, AttemptFailed) and not error.is_unreachable:
                     self._renew_claims()
             finally:
-                for delivery in self._hooked:
-                    abandon(self._consumer, delivery)
+                for delivery, scope in self._hooked:
+                    scope(partial(abandon, self._consumer, delivery))
             raise
+        finally:
+            self._consumer.environment.renewals.drop(self._rows[0])
         self._consumer.environment.signals.committed(committed.written, committed.due, self._unit.slot)
         applied = iter(self._outcomes)
         return [next(applied) if how is Admission.ADMITTED else _UNADMITTED[how] for how in self._admissions]
@@ -52,21 +58,28 @@ class Attempt:
         # 1. Admit
         self._admissions = self._admit()
         admitted = [row for row, how in zip(self._rows, self._admissions, strict=True) if how is Admission.ADMITTED]
-        for row in batches.in_turn(consumer, unit, admitted):
-            self.culprit, delivery = row, consumer.open(row, unit)
-            if consumer.settings.hooks:
-                self._hooked.append(delivery)
-            # 2. Decode
-            delivery.message = consumer.decode(row)
-            # 3. Dispatch
-            with telemetry.dispatching(row):
-                dispatch(consumer, delivery)
-            self.culprit = None
-            self._outcomes.append(delivery.outcome)
-            if not consumer.settings.hooks:
-                del delivery.context  # a reference cycle, which would leave a fifth of a batch's time to the collector
+        committed = None
+        for row, end_turn in batches.in_turn(consumer, unit, admitted):
+            scope = consumer.environment.runtime.scope()  # what its code sets reaches no other attempt
+            committed = scope(partial(self._deliver, row, scope, end_turn))
+        return committed or unit.commit()
+
+    def _deliver(self, row: QueuedMessage, scope: Scope, end_turn: Callable[[], Committed | None]) -> Committed | None:
+        consumer = self._consumer
+        self.culprit, delivery = row, consumer.open(row, self._unit)
+        if consumer.settings.hooks:
+            self._hooked.append((delivery, scope))
+        # 2. Decode
+        delivery.message = consumer.decode(row)
+        # 3. Dispatch
+        with telemetry.dispatching(row):
+            dispatch(consumer, delivery)
+        self.culprit = None
+        self._outcomes.append(delivery.outcome)
+        if not consumer.settings.hooks:
+            del delivery.context  # a reference cycle, which would leave a fifth of a batch's time to the collector
         # 4. Flush, and 5. Commit
-        return unit.commit()
+        return end_turn()
 
     def _admit(self) -> list[Admission]:
         unit, rows, row = self._unit, self._rows, self._rows[0]
@@ -80,15 +93,19 @@ class Attempt:
 
     def _reserve(self, row: QueuedMessage) -> list[Admission]:
         """For a handler that runs outside the transaction, only keep others away; it is admitted when it returns."""
-        unit, dialect = self._unit, self._unit.database.dialect
-        with unit.slot.transaction() as connection:
-            now = unit.now = dialect.now(connection)
-            until = now + timedelta(seconds=unit.deadline.time_limit + _OUTSIDE_GRACE)
+        unit, environment = self._unit, self._consumer.environment
+        dialect, longest = unit.database.dialect, unit.deadline.time_limit + _OUTSIDE_GRACE
+        lease = min(row.lease or DEFAULT_LEASE, longest) if can_renew(unit.database) else longest
+        with unit.slot.transaction(sets_limits=True) as connection:
+            now = unit.now = dialect.limit_time(connection, min(unit.deadline.time_limit, DEFAULT_LEASE))
+            until = now + timedelta(seconds=lease)
             is_mine = outbox.extend(dialect.tables, connection, row, until)
             is_first = is_mine and dialect.reserve_identity(connection, row, now)
         if not is_first:
             return unit.admit([row])
         unit.slot.release()
+        if lease < longest:
+            environment.renewals.keep(environment.runtime, unit.database, row, lease, longest)
         unit.deadline.start()
         return [Admission.ADMITTED]
 

@@ -1,23 +1,33 @@
 """Many deliveries in one transaction, with the stored results that they would have had one by one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from relayer_sagas.base.interruptions import Stopping
 from relayer_sagas.delivery.consumer import Consumer
 from relayer_sagas.delivery.session import keeps_to_one_transaction
 from relayer_sagas.delivery.states_ahead import StatesAhead
 from relayer_sagas.delivery.unit_of_work import UnitOfWork
+from relayer_sagas.delivery.writer import Committed
 from relayer_sagas.storage.records import QueuedMessage
+
+
+def goes_alone(consumer: Consumer, row: QueuedMessage) -> bool:
+    """The slow, the suspect and those that have failed before do."""
+    return consumer.runs_outside(row) or row.starts is not None or row.attempts > 0
+
+
+def size_of(consumer: Consumer) -> int:
+    return consumer.settings.batch_size if keeps_to_one_transaction(consumer.environment.database) else 1
 
 
 def split(consumer: Consumer, rows: Sequence[QueuedMessage]) -> Iterator[list[QueuedMessage]]:
     """Cut claimed rows into runs that can share a transaction, keeping their order."""
-    size = consumer.settings.batch_size if keeps_to_one_transaction(consumer.environment.database) else 1
+    size = size_of(consumer)
     batch: list[QueuedMessage] = []
     identities: set[tuple[str, str]] = set()
     for row in rows:
         identity = (row.envelope.id, row.scope)
-        # The slow, the suspect and those that have failed before go alone.
-        is_alone = consumer.runs_outside(row) or row.starts is not None or row.attempts > 0
+        is_alone = goes_alone(consumer, row)
         if batch and (is_alone or identity in identities or len(batch) == size):
             yield batch
             batch, identities = [], set()
@@ -30,19 +40,21 @@ def split(consumer: Consumer, rows: Sequence[QueuedMessage]) -> Iterator[list[Qu
         yield batch
 
 
-def in_turn(consumer: Consumer, unit: UnitOfWork, rows: Sequence[QueuedMessage]) -> Iterator[QueuedMessage]:
-    """Yield each row when the session holds nothing of those before it. The caller commits after the last."""
+def in_turn(
+    consumer: Consumer, unit: UnitOfWork, rows: Sequence[QueuedMessage]
+) -> Iterator[tuple[QueuedMessage, Callable[[], Committed | None]]]:
+    """Yield each row when the session holds nothing of those before it, with what ends its turn. The last commits."""
     if len(rows) < 2:
-        yield from rows
+        yield from ((row, unit.commit) for row in rows)
         return
     ahead = StatesAhead(consumer, unit)
     for run in _runs_of_different_sagas(rows):
         ahead.load(run)
         for row in run:
+            if unit.slot.is_stopping:
+                raise Stopping
             ahead.offer(row.saga_id)
-            yield row
-            if row is not rows[-1]:
-                ahead.pass_on()
+            yield row, unit.commit if row is rows[-1] else ahead.pass_on
 
 
 def _runs_of_different_sagas(rows: Sequence[QueuedMessage]) -> Iterator[Sequence[QueuedMessage]]:

@@ -8,7 +8,7 @@ from sqlalchemy.orm import Mapper
 
 from relayer_sagas.base.errors import DeliveryError
 from relayer_sagas.base.outcomes import Outcome
-from relayer_sagas.base.runtime import Runtime, Scope
+from relayer_sagas.base.runtime import Runtime
 from relayer_sagas.delivery.effects import Effect
 from relayer_sagas.delivery.send.router import Router
 from relayer_sagas.delivery.unit_of_work import UnitOfWork
@@ -48,7 +48,7 @@ class Delivery:
     message: Any = None
     outcome = Outcome.APPLIED
     saga: SagaControls | None = None
-    scope: Scope | None = None  # set once hooks have begun
+    has_begun_hooks = False
     is_open = True
     used_session = False
     changed_saga = False

@@ -16,8 +16,8 @@ from relayer_sagas.storage.records import Admission
 def dispatch(consumer: Consumer, delivery: Delivery) -> None:
     consumer.set_up_session(delivery)
     if consumer.settings.hooks:
-        delivery.scope = delivery.runtime.scope()
-        delivery.scope(partial(_through_hooks, consumer, delivery))
+        delivery.has_begun_hooks = True
+        _through_hooks(consumer, delivery)
     else:
         _through_middleware(consumer, delivery, 0)
         _ensure_admitted(delivery)
@@ -26,8 +26,8 @@ def dispatch(consumer: Consumer, delivery: Delivery) -> None:
 
 
 def abandon(consumer: Consumer, delivery: Delivery) -> None:
-    if delivery.scope:
-        delivery.scope(partial(consumer.settings.hooks.abandon, delivery.envelope, delivery.context))
+    if delivery.has_begun_hooks:
+        consumer.settings.hooks.abandon(delivery.envelope, delivery.context)
 
 
 def _through_hooks(consumer: Consumer, delivery: Delivery) -> None:

@@ -1,5 +1,6 @@
 """Everything that a transaction can buffer until it writes, and the buffer, which follows a session's savepoints."""
 
+import re
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -7,10 +8,21 @@ from dataclasses import dataclass
 from sqlalchemy import event
 from sqlalchemy.orm import Session, SessionTransaction
 
+from relayer_sagas.base.errors import DeliveryError
 from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.storage.records import Entry, QueuedMessage, WriteSet
 from relayer_sagas.storage.state.observers import passive
+
+_SAVEPOINT = re.compile(
+    r"\s*((?P<begins>savepoint)|rollback(\s+(work|transaction))?\s+to(\s+savepoint)?)"
+    r'\s+("(?P<quoted>[^"]+)"|(?P<name>[\w$]+))',
+    re.IGNORECASE,
+)
+_SAGA_IN_SAVEPOINT = (
+    "A savepoint that was made on the connection, or in SQL, was rolled back around a saga, whose state it cannot "
+    "restore. Use ctx.session.begin_nested()."
+)
 
 
 @dataclass(slots=True)
@@ -23,6 +35,13 @@ class Outgoing:
 
     def effects(self) -> "list[Effect]":
         return [self, *self.rows]
+
+
+@dataclass(slots=True)
+class Started:
+    """A saga was created, which removes whatever an earlier one of its key left."""
+
+    saga_id: str
 
 
 @dataclass(slots=True)
@@ -69,7 +88,7 @@ class Decision:
     __slots__ = ()
 
 
-Effect = QueuedMessage | Entry | Changed | Ended | Cancelled | Outgoing | AfterWrite | AbortedStep | Decision
+Effect = QueuedMessage | Entry | Started | Changed | Ended | Cancelled | Outgoing | AfterWrite | AbortedStep | Decision
 
 
 def write_set(effects: Iterable[Effect]) -> WriteSet:
@@ -87,6 +106,8 @@ def write_set(effects: Iterable[Effect]) -> WriteSet:
             work.changed.append(effect.saga_id)
             if not effect.is_active:
                 work.ended.append(effect.saga_id)
+        elif type(effect) is Started:
+            work.started.append(effect.saga_id)
         elif type(effect) is Cancelled:
             timers[effect.saga_id, effect.name] = None
         elif type(effect) is AbortedStep:
@@ -110,6 +131,7 @@ class EffectBuffer(list[Effect]):
     def __init__(self) -> None:
         self.mutex = threading.Lock()  # under it, a send from another thread is either written or refused
         self.order_groups: set[str] = set()  # those that a row has left, which advance at the commit
+        self.savepoints: dict[str, int] = {}  # those seen in SQL, by name, each with the length when it began
 
     def follow(self, session: Session, rolled_back: Callable[[SessionTransaction], None] | None = None) -> None:
         """Start before anything is added, or before the first savepoint begins."""
@@ -143,6 +165,20 @@ class EffectBuffer(list[Effect]):
                 released.discard(transaction)
             elif transaction.parent is None:
                 self.clear()
+
+    def follow_sql(self, sql: str, earliest: int = 0) -> None:
+        """For savepoints that the session knows nothing of. One that was not seen began at `earliest`, or before."""
+        if not (found := _SAVEPOINT.match(sql)):
+            return
+        name = found["quoted"] or found["name"].lower()
+        if found["begins"]:
+            self.savepoints[name] = len(self)
+            return
+        start = self.savepoints.get(name, earliest)
+        ran_saga = any(type(effect) in (Changed, AbortedStep) for effect in self[start:])
+        del self[start:]
+        if ran_saga:  # a savepoint of the session's own takes this back too
+            self.append(AbortedStep(DeliveryError(_SAGA_IN_SAVEPOINT)))
 
     def take(self) -> list[Effect]:
         taken = self[:]

@@ -8,6 +8,7 @@ from relayer_sagas.base.runtime import Runtime
 from relayer_sagas.delivery.context import BaseContext
 from relayer_sagas.delivery.delivery import Delivery
 from relayer_sagas.delivery.key_locks import KeyLocks
+from relayer_sagas.delivery.renewals import Renewals
 from relayer_sagas.delivery.send.router import Router
 from relayer_sagas.delivery.signals import Signals
 from relayer_sagas.messages.serializer import Serializer
@@ -26,3 +27,4 @@ class Environment:
     inbox_retention: timedelta
     # Each runs before a delivery's first query. A state may already have been read, by its primary key.
     session_setups: list[Callable[[Delivery], None]] = field(default_factory=list)
+    renewals: Renewals = field(default_factory=Renewals)

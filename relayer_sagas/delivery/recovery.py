@@ -1,6 +1,10 @@
 """After a consumer's failed attempt: judging it and following up, in a transaction of its own."""
 
 import logging
+from datetime import datetime
+from functools import partial
+
+from sqlalchemy.exc import DBAPIError
 
 from relayer_sagas.base.errors import RelayerError
 from relayer_sagas.base.interruptions import Interruption, Obsolete
@@ -11,12 +15,24 @@ from relayer_sagas.delivery.delivery import Delivery
 from relayer_sagas.delivery.failure import recording
 from relayer_sagas.delivery.failure.policy import CONFLICT_BUDGET, Verdict
 from relayer_sagas.delivery.failure.text import for_log, summary
+from relayer_sagas.delivery.lost_connections import LOSSES_ALLOWED
 from relayer_sagas.delivery.unit_of_work import AttemptFailed, UnitOfWork
-from relayer_sagas.storage.queue import outbox
+from relayer_sagas.delivery.writer import Committed
+from relayer_sagas.storage.connection import Fault, WatchedConnection
+from relayer_sagas.storage.dialect import Dialect
+from relayer_sagas.storage.queue import order_groups, outbox
 from relayer_sagas.storage.records import Purpose, QueuedMessage
 from relayer_sagas.storage.slot import ConnectionSlot
 
 logger = logging.getLogger("relayer_sagas")
+
+_LEAST_SECONDS = 3.0  # for recording, however short the consumer's time limit
+
+_Recorded = tuple[Verdict | None, datetime]
+
+
+class _NeedsApplication(Exception):
+    """The verdict rejects a saga, goes on with a compensation, or has a callback."""
 
 
 def recover(
@@ -24,63 +40,114 @@ def recover(
 ) -> Verdict | None:
     """Retry, hold, dead-letter, discard or reject. Returns None if the claim has passed to another worker.
 
-    With `skip_user_code`, whatever would need the application's code becomes a plain dead letter.
+    With `skip_user_code`, or if that code fails, whatever would need it becomes a plain dead letter.
     """
-    environment, seq, conflicts = consumer.environment, row.seq, 0
-    while True:
-        try:
-            with UnitOfWork(slot, environment.runtime, consumer.settings.time_limit, lock=True) as unit:
-                verdict = _carry_out(consumer, unit, row, error, skip_user_code)
-                committed = unit.commit()
-            break
-        except AttemptFailed as failed:
-            row.seq, conflicts = seq, conflicts + 1
-            if is_conflict(failed.cause) and conflicts <= CONFLICT_BUDGET:
-                continue
-            if failed.is_unreachable or skip_user_code:
-                raise failed.cause from failed.cause.__cause__
-            skip_user_code = True
-            message = "Following up on the failure of %s failed too; it is recorded without that."
-            logger.error(message, recording.describe(row), exc_info=failed.cause)
-    environment.signals.committed(committed.written, committed.due, slot)
+    try:
+        verdict, now = _record_plainly(consumer, slot, row, error, is_last_resort=skip_user_code)
+    except _NeedsApplication:
+        recorded = _follow_up(consumer, slot, row, error)
+        verdict, now = recorded or _record_plainly(consumer, slot, row, error, is_last_resort=True)
     if verdict:
-        recording.log(row, verdict, unit.now)
+        recording.log(row, verdict, now)
         if verdict.at:
-            environment.signals.due_in((verdict.at - unit.now).total_seconds())
+            consumer.environment.signals.due_in((verdict.at - now).total_seconds())
     elif not isinstance(error, Interruption):
         message = "%s failed, but is no longer this worker's to retry. %s"
         logger.warning(message, recording.describe(row), for_log(error))
     return verdict
 
 
-def _carry_out(
-    consumer: Consumer, unit: UnitOfWork, row: QueuedMessage, error: BaseException, skip_user_code: bool
+def _record_plainly(
+    consumer: Consumer, slot: ConnectionSlot, row: QueuedMessage, error: BaseException, *, is_last_resort: bool
+) -> _Recorded:
+    """It has no session, so that none of the application's code can stop it."""
+    dialect, seq, conflicts = slot.database.dialect, row.seq, 0
+    while True:
+        try:
+            with slot.transaction(sets_limits=True) as connection:
+                now = dialect.limit_time(connection, max(consumer.settings.time_limit, _LEAST_SECONDS))
+                verdict = _judge(consumer, dialect, connection, row, error, now)
+                if verdict and _needs_application(consumer, row, verdict, error):
+                    if not is_last_resort:
+                        raise _NeedsApplication
+                    verdict = Verdict(Outcome.DEAD_LETTERED, verdict.error)
+                if verdict and recording.record(dialect, connection, row, verdict, now) and row.order_group:
+                    order_groups.advance(dialect.tables, connection, [row.order_group], now)
+            consumer.environment.signals.committed((), (), slot)
+            return verdict, now
+        except BaseException as raised:
+            row.seq, conflicts = seq, conflicts + 1
+            is_lost_race = isinstance(raised, DBAPIError) and dialect.classify(raised.orig) is Fault.CONFLICT
+            if not is_lost_race or conflicts > CONFLICT_BUDGET:
+                raise
+
+
+def _follow_up(consumer: Consumer, slot: ConnectionSlot, row: QueuedMessage, error: BaseException) -> _Recorded | None:
+    """None if the application's code stood in the way."""
+    environment, seq, conflicts, losses = consumer.environment, row.seq, 0, 0
+    while True:
+        try:
+            with UnitOfWork(slot, environment.runtime, consumer.settings.time_limit, lock=True) as unit:
+                verdict, committed = environment.runtime.scope()(partial(_carry_out, consumer, unit, row, error))
+        except AttemptFailed as failed:
+            row.seq, conflicts, losses = seq, conflicts + 1, losses + failed.was_cut
+            if failed.is_unreachable and not failed.was_cut:
+                raise failed.cause from failed.cause.__cause__
+            if (is_conflict(failed.cause) and conflicts <= CONFLICT_BUDGET) or (
+                failed.was_cut and losses < LOSSES_ALLOWED
+            ):
+                continue
+            message = "Following up on the failure of %s failed too; it is recorded without that."
+            logger.error(message, recording.describe(row), exc_info=failed.cause)
+            return None
+        environment.signals.committed(committed.written, committed.due, slot)
+        return verdict, unit.now
+
+
+def _judge(
+    consumer: Consumer,
+    dialect: Dialect,
+    connection: WatchedConnection,
+    row: QueuedMessage,
+    error: BaseException,
+    now: datetime,
 ) -> Verdict | None:
-    dialect, connection = unit.database.dialect, unit.begin()
-    now = unit.now = dialect.limit_time(connection, unit.deadline.time_limit)
     if row.seq is None:
         outbox.store(dialect.tables, connection, row, now, claimed_until=now)
     elif not outbox.lock(dialect.tables, connection, row):
         return None
-    verdict = consumer.settings.policy.judge(error, row, now)
     if not dialect.reserve_identity(connection, row, now):
-        verdict = Verdict(Outcome.DUPLICATE, error)
-    if not skip_user_code:
-        unit.deadline.start()
+        return Verdict(Outcome.DUPLICATE, error)
+    return consumer.settings.policy.judge(error, row, now)
 
-    if verdict.outcome is Outcome.REJECTED and (skip_user_code or not _reject(consumer, unit, row, verdict.error)):
-        verdict = Verdict(Outcome.DEAD_LETTERED, verdict.error)
-    if verdict.outcome is Outcome.DISCARDED and row.purpose is Purpose.COMPENSATION and not isinstance(error, Obsolete):
-        if skip_user_code:
+
+def _needs_application(consumer: Consumer, row: QueuedMessage, verdict: Verdict, error: BaseException) -> bool:
+    if verdict.outcome is Outcome.DEAD_LETTERED:
+        return bool(consumer.settings.on_dead_letter)
+    return verdict.outcome is Outcome.REJECTED or _skips_a_step(row, verdict, error)
+
+
+def _skips_a_step(row: QueuedMessage, verdict: Verdict, error: BaseException) -> bool:
+    is_step = row.purpose is Purpose.COMPENSATION and not isinstance(error, Obsolete)
+    return is_step and verdict.outcome is Outcome.DISCARDED
+
+
+def _carry_out(
+    consumer: Consumer, unit: UnitOfWork, row: QueuedMessage, error: BaseException
+) -> tuple[Verdict | None, Committed]:
+    dialect, connection = unit.database.dialect, unit.begin()
+    now = unit.now = dialect.limit_time(connection, unit.deadline.time_limit)
+    if verdict := _judge(consumer, dialect, connection, row, error, now):
+        unit.start()
+        if verdict.outcome is Outcome.REJECTED and not _reject(consumer, unit, row, verdict.error):
             verdict = Verdict(Outcome.DEAD_LETTERED, verdict.error)
-        else:
+        if _skips_a_step(row, verdict, error):
             consumer.skip(unit, row)
-
-    if recording.record(dialect, connection, row, verdict, now) and row.order_group:
-        unit.effects.order_groups.add(row.order_group)
-    if verdict.outcome is Outcome.DEAD_LETTERED and not skip_user_code:
-        _tell(consumer, unit, row, verdict.error)
-    return verdict
+        if recording.record(dialect, connection, row, verdict, now) and row.order_group:
+            unit.effects.order_groups.add(row.order_group)
+        if verdict.outcome is Outcome.DEAD_LETTERED:
+            _tell(consumer, unit, row, verdict.error)
+    return verdict, unit.commit()
 
 
 def _decoded(consumer: Consumer, unit: UnitOfWork, row: QueuedMessage) -> Delivery | None:

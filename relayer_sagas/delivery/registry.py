@@ -25,6 +25,9 @@ class Processor(Protocol):
     def is_paused(self) -> bool:
         """While true, none of its rows are claimed."""
 
+    def goes_alone(self, row: QueuedMessage) -> bool:
+        """Whether this row cannot be part of a batch."""
+
     def process(self, slot: ConnectionSlot, rows: Sequence[QueuedMessage], lease: float) -> Sequence[Outcome | None]:
         """Handle claimed rows; None stands for one that was not. On `DatabaseUnavailableError` the claims go back."""
 

@@ -3,16 +3,18 @@
 import logging
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 
 from relayer_sagas.base.errors import DatabaseUnavailableError, DeliveryError, MessageError
-from relayer_sagas.base.interruptions import ClaimLost, Interruption
+from relayer_sagas.base.interruptions import ClaimLost, Interruption, Stopping
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery import batches, telemetry
-from relayer_sagas.delivery.attempt import Attempt
+from relayer_sagas.delivery.attempt import DEFAULT_LEASE, Attempt
 from relayer_sagas.delivery.conflicts import LostCreationError, is_conflict
 from relayer_sagas.delivery.consumer import Consumer
 from relayer_sagas.delivery.contention import Contention
 from relayer_sagas.delivery.failure.policy import CONFLICT_BUDGET, DEATHS_ALLOWED, too_many_deaths
+from relayer_sagas.delivery.lost_connections import LostConnections
 from relayer_sagas.delivery.recovery import recover
 from relayer_sagas.delivery.unit_of_work import AttemptFailed
 from relayer_sagas.messages.envelope import Envelope
@@ -22,7 +24,7 @@ from relayer_sagas.storage.slot import ConnectionSlot
 
 logger = logging.getLogger("relayer_sagas")
 
-DEFAULT_LEASE = 10.0
+_COMMITTED = (Outcome.APPLIED, Outcome.LATE, Outcome.DUPLICATE)
 _RECONNECT_DELAYS = (0.0, 0.1)  # enough for a stale connection or a lost reply; a longer outage is the caller's
 
 _Part = list[QueuedMessage] | tuple[QueuedMessage, BaseException]  # rows to run, or one that has failed
@@ -36,9 +38,13 @@ class Runner:
     def __init__(self, consumer: Consumer) -> None:
         self.consumer = consumer
         self.name = consumer.name
-        self.batch_size = consumer.settings.batch_size
+        self.batch_size = batches.size_of(consumer)
         self._environment = consumer.environment
         self._contention = Contention()
+        self._lost_connections = LostConnections()
+
+    def goes_alone(self, row: QueuedMessage) -> bool:
+        return batches.goes_alone(self.consumer, row)
 
     def receive(self, envelope: Envelope) -> Outcome:
         """Deliver a message that has no outbox row."""
@@ -47,7 +53,7 @@ class Runner:
         self._environment.serializer.check_size(envelope)
         row = self.consumer.row_for_arrival(envelope)
         with ConnectionSlot(self._environment.database, notifies=True) as slot:
-            slot.ensure_schema()
+            slot.ensure_deliverable()
             if (row.order_group or self.consumer.runs_outside(row)) and (outcome := self._store_claimed(slot, row)):
                 self.settle(row, outcome)
                 return outcome
@@ -61,6 +67,9 @@ class Runner:
         outcomes: list[Outcome | None] = []
         for batch in batches.split(self.consumer, rows) if len(rows) > 1 else [list(rows)]:
             row = batch[0]
+            if slot.is_stopping:
+                outcomes += _give_back(slot, batch)
+                continue
             if row.starts is None:
                 outcomes += self._run(slot, batch)
                 continue
@@ -97,10 +106,11 @@ class Runner:
 
     def settle(self, row: QueuedMessage, outcome: Outcome, error: BaseException | None = None) -> None:
         runtime = self._environment.runtime
+        self._lost_connections.forget(row)
         self._environment.signals.settled(row, outcome, error)
         for callback in self.consumer.settings.settle:
             try:
-                runtime.call(callback, row.envelope, outcome)
+                runtime.scope()(partial(runtime.call, callback, row.envelope, outcome))
             except BaseException as raised:
                 if runtime.is_cancellation(raised):
                     raise
@@ -134,13 +144,18 @@ class Runner:
         conflicts, reconnects, is_in_doubt, lost_creation = 0, iter(_RECONNECT_DELAYS), False, False
         locks_first = self.consumer.settings.is_pessimistic or self._contention.is_hot(row.saga_id)
         while True:
+            if blame := self._lost_connections.blame(row):
+                return self.fail(slot, row, blame)
             try:
                 [outcome] = Attempt(self.consumer, slot, [row], lock=conflicts > 0 or locks_first).run()
             except AttemptFailed as failed:
                 cause = failed.cause
                 is_in_doubt |= failed.is_in_doubt
                 if failed.is_unreachable:
-                    if (delay := next(reconnects, None)) is None:
+                    locks_first = True  # which loads the state apart from the admission, in case that is the cause
+                    if failed.was_cut:
+                        self._lost_connections.note(row, cause)
+                    if (delay := 0.0 if failed.was_cut else next(reconnects, None)) is None:
                         raise cause from cause.__cause__
                     self._environment.runtime.sleep(delay)
                     continue
@@ -160,34 +175,54 @@ class Runner:
             return self.fail(slot, row, cause)
 
     def _run_batch(self, slot: ConnectionSlot, rows: list[QueuedMessage]) -> list[Outcome | None]:
-        """When one fails, rerun those before it, deal with it, and go on after it, as if they had come one by one."""
+        """When one fails, rerun those before it, deal with it, and go on after it, as if they had come one by one.
+
+        A failure wastes the admission of all that follow it. So the parts then start as small as the run of successes
+        before it was, and double with each success, which keeps the waste for each message bounded.
+        """
         outcomes: list[Outcome | None] = []
         work: list[_Part] = [rows]
+        size = len(rows)
         while work:
             part = work.pop()
             if isinstance(part, tuple):
                 outcomes.append(self.fail(slot, *part))
+            elif not part:
+                continue
+            elif slot.is_stopping:
+                outcomes += _give_back(slot, part)
+            elif len(part) > size:
+                work += [part[size:], part[:size]]
             elif len(part) == 1:
                 outcomes.append(self._run_alone(slot, part[0]))
-            elif part:
+                size = min(size * 2, len(rows)) if outcomes[-1] in _COMMITTED else 1
+            else:
                 attempt = Attempt(self.consumer, slot, part, lock=self.consumer.settings.is_pessimistic)
                 try:
                     done = attempt.run()
                 except AttemptFailed as failed:
                     work += reversed(_after_failure(part, failed, attempt.culprit))
+                    size = max(1, part.index(attempt.culprit) if attempt.culprit else len(part) // 2)
                     continue
                 for row, outcome in zip(part, done, strict=True):
                     if outcome:
                         self.settle(row, outcome)
                 outcomes += done
+                size = min(size * 2, len(rows))
         return outcomes
+
+
+def _give_back(slot: ConnectionSlot, rows: Sequence[QueuedMessage]) -> list[None]:
+    with slot.transaction() as connection:
+        outbox.release(slot.database.tables, connection, rows)
+    return [None] * len(rows)
 
 
 def _after_failure(rows: list[QueuedMessage], failed: AttemptFailed, culprit: QueuedMessage | None) -> list[_Part]:
     cause = failed.cause
-    if failed.is_unreachable:
-        raise cause
-    if failed.is_overdue:
+    if isinstance(cause, Stopping):
+        return [rows]
+    if failed.is_overdue or failed.is_unreachable:  # in an outage, the first of them raises
         return [[row] for row in rows]
     if culprit is None:
         return [rows[: len(rows) // 2], rows[len(rows) // 2 :]]

@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import Enum, auto
 from functools import partial
@@ -14,9 +14,9 @@ from sqlalchemy.exc import IntegrityError, SAWarning
 from sqlalchemy.orm import InstanceState, Session, SessionTransaction
 from sqlalchemy.orm.exc import StaleDataError
 
-from relayer_sagas.base.errors import DeliveryError
+from relayer_sagas.base.errors import DatabaseUnavailableError, DeliveryError
 from relayer_sagas.base.interruptions import Duplicate
-from relayer_sagas.base.runtime import Runtime
+from relayer_sagas.base.runtime import Runtime, Scope
 from relayer_sagas.delivery.conflicts import ConflictError, LostCreationError, is_conflict
 from relayer_sagas.delivery.deadline import Deadline
 from relayer_sagas.delivery.effects import AfterWrite, Effect, EffectBuffer
@@ -59,6 +59,7 @@ class AttemptFailed(Exception):
     is_unreachable: bool  # the database is out
     has_failed_statement: bool
     is_overdue: bool
+    was_cut: bool  # the database let it begin, and then the connection was lost
 
 
 class UnitOfWork:
@@ -86,7 +87,8 @@ class UnitOfWork:
         self._writer = EffectWriter(slot.database.dialect, slot.handoff)
         self._root: object = None  # the connection's transaction
         self._session_root: object = None
-        self._watched: list[DeliverySession] = []  # flushed sessions whose listeners are yet to hear of the commit
+        # Flushed sessions whose listeners are yet to hear of the commit, each with its delivery's context variables.
+        self._watched: dict[DeliverySession, Scope] = {}
         self._session_commits = not (is_plain or keeps_to_one_transaction(self.database))
 
     def __enter__(self) -> "UnitOfWork":
@@ -98,7 +100,8 @@ class UnitOfWork:
         self.deadline.stop()
         self.states.clear()
         if self.connection is not None:
-            self.connection.guarded, self.connection.backend = False, None
+            self.connection.guarded = self.connection.is_under_way = False
+            self.connection.backend = self.connection.on_sql = None
         try:
             for session in dict.fromkeys((*self._watched, self.session)):
                 close_session(session, rolls_back=failure is not None and observers.of_session(session) is not None)
@@ -110,7 +113,7 @@ class UnitOfWork:
         if error is None or failure is None:
             return
         if not self._runtime.is_cancellation(error):
-            raise failure from None
+            raise self._settle_doubt(failure) from None
 
     @property
     def is_open(self) -> bool:
@@ -130,7 +133,7 @@ class UnitOfWork:
             connection.begin()
         if self._session_commits or self.session.dispatch.after_begin:  # a listener may have to come first
             self.session.connection()
-        connection.guarded, self.used_sql = True, False
+        connection.guarded, connection.on_sql, self.used_sql = True, self.effects.follow_sql, False
         self._root, self._session_root = connection.get_transaction(), compat.autobegin(self.session)
         self.database.dialect.begin_writing(connection)
         return connection
@@ -139,13 +142,18 @@ class UnitOfWork:
         """Begin, and start the clock. `preload` is the state of the only row."""
         admitted = self.database.dialect.admit(self.begin(), rows, self.deadline.time_limit, preload)
         self.now = admitted.now
-        self.deadline.start()
+        self.start()
         if admitted.has_preloaded:
             self.states.preloaded[rows[0].saga_id or ""] = admitted.preloaded
         for row, admission in zip(rows, admitted.admissions, strict=True):
             if row.order_group and admission is not Admission.LOST:
                 self.effects.order_groups.add(row.order_group)
         return admitted.admissions
+
+    def start(self) -> None:
+        """The library's own first statements have worked, and the application's code comes next."""
+        self.require_connection().is_under_way = True
+        self.deadline.start()
 
     def require_open(self) -> None:
         if self.phase is Phase.CLOSED:
@@ -282,9 +290,9 @@ class UnitOfWork:
             else:
                 self._writer.write_last(connection, self.now, self.effects.order_groups)
                 connection.commit()
-        for session in self._watched:
+        for session, scope in self._watched.items():
             try:
-                compat.autobegin(session).commit()
+                scope(compat.autobegin(session).commit)
             except Exception:
                 if connection.commits == commits:
                     raise
@@ -293,7 +301,7 @@ class UnitOfWork:
 
     @property
     def _is_prepared(self) -> bool:
-        return bool(self._watched) and self._watched[-1] is self.session and not self.session.twophase
+        return self.session in self._watched and not self.session.twophase
 
     def _finish_session(self, may_flush_later: MayWait | None = None) -> Sequence[object]:
         """Flush it for the last time. Returns the rows that the dialect took instead, to write with the effects."""
@@ -311,7 +319,7 @@ class UnitOfWork:
             self.states.before_flush()  # marks what was edited in place, for before_commit to see
             compat.prepare_to_commit(session)
         connection.reset_options()
-        self._watched.append(session)
+        self._watched[session] = self._runtime.scope()
         self.check()
         return ()
 
@@ -376,7 +384,21 @@ class UnitOfWork:
                 connection and (connection.failure is not None or not (self.session.is_active or self._is_prepared))
             ),
             is_overdue=is_overdue,
+            was_cut=bool(outage and connection and connection.is_under_way),
         )
+
+    def _settle_doubt(self, failure: AttemptFailed) -> AttemptFailed:
+        """After the rollback: an error that looked like an outage was one only if this connection cannot write now."""
+        connection = self.connection
+        if connection is None or connection.suspect is None or failure.is_unreachable or failure.is_overdue:
+            return failure
+        if self.slot.connection is not connection or connection.outage or connection.invalidated:
+            return replace(failure, cause=self.slot.unavailable(connection.suspect), is_unreachable=True, was_cut=True)
+        try:
+            self.slot.require_writable()
+        except DatabaseUnavailableError as outage:
+            return replace(failure, cause=outage, is_unreachable=True)
+        return failure
 
 
 def unit_of(session: Session, database: Database) -> UnitOfWork | None:

@@ -6,18 +6,18 @@ from alembic.runtime.migration import MigrationContext
 from sqlalchemy.schema import CreateSchema
 
 from relayer_sagas.base.errors import ConfigurationError
-from relayer_sagas.migrations import step_1
+from relayer_sagas.migrations import step_1, step_2
 from relayer_sagas.storage.urls import require_backend
 
-STEPS = {1: step_1}
+STEPS = {1: step_1, 2: step_2}
 LATEST = max(STEPS)
 
 
 def migrate(from_version: int = 0, to_version: int = 1, schema: str | None = None) -> None:
     """Move the library's tables between two versions, up or down. Call it in a revision's `upgrade` or `downgrade`.
 
-    Version 0 is no tables: going there drops them with all they hold. Tables that are already at `to_version` are left
-    alone. `schema` is the one given to `Relayer`; it is created if missing, and ignored on SQLite.
+    Version 0 is no tables: going there drops them with all they hold. Steps that `create_tables()` has already taken
+    are left out. `schema` is the one given to `Relayer`; it is created if missing, and ignored on SQLite.
     """
     for version in (from_version, to_version):
         if type(version) is not int or not 0 <= version <= LATEST:
@@ -31,19 +31,19 @@ def migrate(from_version: int = 0, to_version: int = 1, schema: str | None = Non
         raise ConfigurationError("Call migrate() in an Alembic revision. Elsewhere, use app.create_tables().") from None
     schema = effective_schema(context, schema)
     stored = from_version if context.as_sql else stored_version(op.get_bind(), schema)
-    if stored == to_version:
+    if stored == to_version or from_version <= to_version < stored:
         return
-    if stored != from_version:
+    if not (min(from_version, to_version) <= stored <= LATEST):
         raise ConfigurationError(
             f"The relayer tables are at version {stored}, but this revision starts from version {from_version}. "
             "Check the order of the revisions, and that each gives the same schema."
         )
     # Even with IF NOT EXISTS it takes a privilege, which a role that was given its schema may lack.
-    if schema and from_version == 0 and (context.as_sql or not sa.inspect(op.get_bind()).has_schema(schema)):
+    if schema and stored == 0 and (context.as_sql or not sa.inspect(op.get_bind()).has_schema(schema)):
         op.execute(CreateSchema(schema, if_not_exists=True))
-    for version in range(from_version + 1, to_version + 1):
+    for version in range(stored + 1, to_version + 1):
         STEPS[version].upgrade(schema)
-    for version in range(from_version, to_version, -1):
+    for version in range(stored, to_version, -1):
         STEPS[version].downgrade(schema)
     if to_version:
         _record(to_version, schema)

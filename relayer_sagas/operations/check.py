@@ -21,6 +21,7 @@ from relayer_sagas.storage.records import Identity, QueuedMessage, saga_id_parts
 from relayer_sagas.storage.reports import queues, saga_search
 from relayer_sagas.storage.reports.saga_search import Selection
 from relayer_sagas.storage.slot import ConnectionSlot
+from relayer_sagas.storage.state.states import missing_columns
 
 _PAGE = 1000  # rows to a transaction, so that none lasts long enough to hold back vacuum
 _MOST_FINDINGS = 500
@@ -60,7 +61,7 @@ class Check:
         is_whole = True
         for table in dict.fromkeys(table for mapper in mappers for table in mapper.tables):
             with self._slot.transaction(write=False) as connection:
-                missing = saga_search.missing_columns(connection, table)
+                missing = missing_columns(connection, table)
             if missing != []:
                 what = f"lacks the columns {', '.join(missing)}" if missing else "does not exist"
                 error = ConfigurationError(f"The table {table.name} {what}. Migrate it before deploying.")

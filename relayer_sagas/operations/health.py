@@ -14,6 +14,7 @@ from relayer_sagas.worker.supervisor import Supervisor, Vitals
 
 _COUNTS = ("due", "scheduled", "retrying", "held", "behind")
 _STALL_SECONDS = 30.0  # a worker's own loop goes round four times a second
+_MOST_STUCK = 64
 _LONG_TRANSACTION = timedelta(minutes=5)
 _MANY_TRANSACTIONS = 100_000  # for a holder whose age in time is not shown
 
@@ -66,14 +67,23 @@ def of_worker(vitals: Vitals, patience: float = _STALL_SECONDS) -> Health:
     problems, warnings = [], []
     if not vitals.is_running:
         problems.append("The worker is not running.")
-    elif is_stalled(vitals, patience):
+    elif _is_stalled(vitals, patience):
         problems.append(f"The worker's loop has not run for {monotonic() - vitals.ticked_at:.0f} s.")
     if vitals.outage is not None:
         problems.append("The worker cannot reach its database, and keeps trying.")
-    if vitals.stuck_handlers:
+    if vitals.stuck_handlers >= _MOST_STUCK:
+        problems.append(
+            f"{vitals.stuck_handlers} handlers outlasted their time limit and have not returned, and each keeps a "
+            "thread. Restart the worker, and give its network calls timeouts."
+        )
+    elif vitals.stuck_handlers:
         warnings.append(f"Handlers that outlasted their time limit and have not returned: {vitals.stuck_handlers}.")
     return Health(tuple(problems), tuple(warnings))
 
 
-def is_stalled(vitals: Vitals, patience: float) -> bool:
+def needs_restart(vitals: Vitals, patience: float) -> bool:
+    return _is_stalled(vitals, patience) or vitals.stuck_handlers >= _MOST_STUCK
+
+
+def _is_stalled(vitals: Vitals, patience: float) -> bool:
     return vitals.is_running and monotonic() - vitals.ticked_at > patience

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from relayer_sagas.base.errors import SagaNotFoundError
 from relayer_sagas.delivery.effects import AfterWrite, write_set
-from relayer_sagas.delivery.send.sending import connection_of, sync_session_of
+from relayer_sagas.delivery.send.sending import connection_of, require_outbox, sync_session_of
 from relayer_sagas.delivery.unit_of_work import unit_of
 from relayer_sagas.messages.keys import key_text
 from relayer_sagas.sagas.catalog import HasCatalog
@@ -78,7 +78,9 @@ class Sagas:
         catalog = self._catalog()
         catalog.closer_of(store)  # raises if nothing here could compensate
         database = catalog.environment.database
-        dialect, connection, mapper = database.dialect, connection_of(session, database), store.mapper(database)
+        dialect, connection = database.dialect, connection_of(session, database)
+        require_outbox(database, connection)
+        mapper = store.mapper_for_sessions(database)
         session.flush()
         dialect.begin_writing(connection)
         dialect.lock_states(session, mapper, [identity])

@@ -30,8 +30,10 @@ class SagaCatalog:
         environment = self.environment
         self.stores[store.cls] = store
         self.consumers.add(consumer)
-        if isinstance(store, MappedStore) and store.table not in environment.database.state_tables:
-            environment.database.state_tables.append(store.table)
+        database = environment.database
+        if isinstance(store, MappedStore) and store.table not in database.state_tables:
+            database.state_tables.append(store.table)
+            database.state_mappers.append(store.mapper(database).base_mapper)
         if store.is_tenanted and filter_by_tenant not in environment.session_setups:
             environment.session_setups.append(filter_by_tenant)
 
@@ -54,6 +56,16 @@ class SagaCatalog:
     def compensates(self, store: StateStore) -> bool:
         """Whether history may hold anything to undo. Another process may have classes that this one lacks."""
         return any(each.keeps_history for each in self._served.get(store.name, ()))
+
+    def never_undone(self, store: StateStore) -> list[tuple[str, str]]:
+        """The consumers and types of message whose saga is known here, and has no `compensate`."""
+        served = self._served.get(store.name, ())
+        return [
+            (each.consumer, kind.name)
+            for each in served
+            if not each.definition.undoes
+            for kind in each.definition.types
+        ]
 
     def closer_of(self, store: StateStore) -> str:
         """The consumer that runs `on_rejected`."""

@@ -66,8 +66,9 @@ def next_step(
     dialect, key, headers = catalog.environment.database.dialect, saga_id_parts(saga_id)[2], telemetry.with_trace(None)
     entry = None
     if catalog.compensates(store):
-        earlier = dialect.history_before(saga_id, history.LAST_SEQUENCE if after.entry is None else after.entry)
-        entry = history.newest(dialect.tables, connection, saga_id, Role.MESSAGE, _UNDOABLE, earlier)
+        tables, passed_over = dialect.tables, catalog.never_undone(store)
+        earlier = dialect.history_before(tables, saga_id, history.LAST_SEQUENCE if after.entry is None else after.entry)
+        entry = history.newest(tables, connection, saga_id, Role.MESSAGE, _UNDOABLE, earlier, passed_over)
     if entry is None:
         fields: Any = {"tenant": tenant, "correlation_id": key, "causation_id": cause, "headers": headers}
         envelope = Envelope.of(SagaRejected(after.reason), **fields)

@@ -10,6 +10,7 @@ from relayer_sagas.delivery.conflicts import ConflictError
 from relayer_sagas.delivery.delivery import Delivery
 from relayer_sagas.delivery.effects import Cancelled
 from relayer_sagas.messages.declare import message_type
+from relayer_sagas.sagas import defaults
 from relayer_sagas.sagas.call import SagaCall
 from relayer_sagas.sagas.catalog import SagaCatalog
 from relayer_sagas.sagas.compensation import Compensator, UndoCursor
@@ -20,8 +21,8 @@ from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sagas.stores import DocumentStore, MappedStore
 from relayer_sagas.sagas.tracking import Loaded
 from relayer_sagas.storage.compat import expunge_only
-from relayer_sagas.storage.records import Purpose
-from relayer_sagas.storage.state import timeouts
+from relayer_sagas.storage.records import Purpose, saga_id_of, saga_id_parts
+from relayer_sagas.storage.state import states, timeouts
 
 
 class SagaDispatcher(StateRepository):
@@ -35,7 +36,7 @@ class SagaDispatcher(StateRepository):
         if delivery.row.purpose is Purpose.COMPENSATION:
             return self.compensator.undo(delivery, self.definition.compensate)
         with SagaCall(self, delivery) as call:
-            loaded = self._load(call)
+            loaded = self._load(call) or self._load_again_alone(call)
             if loaded is None:
                 loaded = self._create(call)
             else:
@@ -45,6 +46,8 @@ class SagaDispatcher(StateRepository):
                 self._transition(call, loaded)
             else:
                 self._arrive_late(call, loaded)
+            if call.is_new:
+                self._require_findable(delivery, loaded)
 
     def reject(self, delivery: Delivery, reason: str) -> bool:
         if delivery.row.purpose is Purpose.COMPENSATION:
@@ -76,6 +79,15 @@ class SagaDispatcher(StateRepository):
         if loaded is not None and loaded.expected is None:
             loaded.expected = getattr(loaded.row, self.store.version_attribute)
         return loaded
+
+    def _load_again_alone(self, call: SagaCall) -> Loaded | None:
+        """The application's query may match on anything, with no unique key behind it. So starts take turns."""
+        unit = call.delivery.unit
+        if self.is_keyed or isinstance(self.store, DocumentStore) or unit.database.dialect.max_writers == 1:
+            return None
+        tenant = call.delivery.envelope.tenant if self.store.is_tenanted else None
+        unit.database.dialect.lock_creation(unit.lend_connection(), saga_id_of(self.store.name, tenant, ""))
+        return self._load(call)
 
     def _ask_locking(self, call: SagaCall, load: Method) -> Loaded | None:
         """The application's query takes no lock, so where one is needed, take it on what that finds, and ask again.
@@ -116,10 +128,10 @@ class SagaDispatcher(StateRepository):
         return self.watch(delivery, state, state, store.saga_id_of(state))
 
     def _load_for_timeout(self, delivery: Delivery, name: str) -> Loaded:
-        unit = delivery.unit
+        unit, tables = delivery.unit, delivery.unit.database.dialect.tables
         loaded = self.find_by_id(delivery, delivery.row.saga_id or "")
         # Asked after loading: a cancellation that commits later changes the version, and so this attempt is rerun.
-        if loaded is None or not timeouts.is_current(unit.database.tables, unit.require_connection(), delivery.row):
+        if loaded is None or not timeouts.is_current(tables, unit.require_connection(), delivery.row):
             unit.fail(Obsolete(f"The timeout {name!r} was cancelled or replaced."))
         unit.effects.append(Cancelled(loaded.saga_id, name))
         return loaded
@@ -139,6 +151,8 @@ class SagaDispatcher(StateRepository):
         store.require_instance(state, "create")
         is_defaulted = self.is_keyed and message_type(type(delivery.message)).key_fields and store.lacks_key(state)
         row = store.new_row(state, unit.session, unit.database, key, envelope.tenant)
+        if is_defaulted and store.lacks_key(row):
+            raise DeliveryError(f"create left {store.cls.__name__}'s primary key unset. Set it there from the message.")
         if is_defaulted and store.saga_id_of(row) != self.saga_id(key or "", envelope.tenant):
             raise DeliveryError(
                 f"create left {store.cls.__name__}'s primary key to its default, so no message with the key {key!r} "
@@ -148,7 +162,26 @@ class SagaDispatcher(StateRepository):
         if isinstance(store, DocumentStore):
             store.write_back(row, b"")  # its body is written after the transition, but an autoflush may come first
         unit.session.add(row)
-        return self.watch(delivery, row, state, store.saga_id_of(row))
+        if store.lacks_key(row):  # the database makes it
+            defaults.before_flush(instance_state(row), unit.session)
+            unit.session.flush()
+        return self.watch_new(delivery, row, state)
+
+    def _require_findable(self, delivery: Delivery, loaded: Loaded) -> None:
+        """A new saga that the default `load` cannot find by its first message's key is lost to all the others."""
+        if not (self.is_keyed and message_type(type(delivery.message)).key_fields):
+            return
+        key = self.key_of(delivery, delivery.message) or ""
+        saga_id, identity = self.store.locate(key, delivery.envelope.tenant)
+        if saga_id == loaded.saga_id:
+            return
+        delivery.unit.session.flush()  # the column may have its own idea of equality, such as ignoring case
+        if states.load(delivery.unit.session, self.mapper, identity) is not loaded.row:
+            raise DeliveryError(
+                f"create gave the {self.store.cls.__name__} the key {saga_id_parts(loaded.saga_id)[2]!r}, but its "
+                f"message has the key {key!r}, by which nothing would find it again. Use the message's key as it is, "
+                "or override load."
+            )
 
     def _transition(self, call: SagaCall, loaded: Loaded) -> None:
         delivery = call.delivery

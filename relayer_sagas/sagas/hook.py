@@ -186,7 +186,7 @@ class HookRepository(StateRepository):
         if loaded is None:
             row = self.store.new_row(state, unit.session, unit.database, key, delivery.envelope.tenant)
             unit.session.add(row)
-            loaded = self.watch(delivery, row, state, self.store.saga_id_of(row))
+            loaded = self.watch_new(delivery, row, state)
         elif not (is_changed or sends or delivery.used_session):
             return self._complete(delivery, loaded)
         loaded.state = state

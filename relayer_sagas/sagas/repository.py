@@ -10,7 +10,7 @@ from relayer_sagas.base.errors import MessageError
 from relayer_sagas.base.interruptions import DeadLetterRequested, Duplicate
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery.delivery import Delivery
-from relayer_sagas.delivery.effects import Effect, Outgoing
+from relayer_sagas.delivery.effects import Effect, Outgoing, Started
 from relayer_sagas.delivery.unit_of_work import UnitOfWork
 from relayer_sagas.messages.declare import message_type
 from relayer_sagas.sagas.catalog import SagaCatalog
@@ -28,10 +28,13 @@ class StateRepository:
 
     def __init__(self, state: object, catalog: SagaCatalog, keeps_history: bool) -> None:
         self.store = catalog.known.of(state)
-        self.mapper = self.store.mapper(catalog.environment.database)
         follow_reloads(self.store)
         self.catalog = catalog
         self.keeps_history = keeps_history
+
+    @property
+    def mapper(self) -> Mapper[Any]:
+        return self.store.mapper_for_sessions(self.catalog.environment.database)
 
     def saga_id(self, key: str, tenant: str | None) -> str | None:
         try:
@@ -87,6 +90,12 @@ class StateRepository:
         if instance_state(row).mapper.relationships:
             delivery.used_session = True  # through them it can reach any row
         return Loaded(delivery.unit, self.store, row, state, saga_id)
+
+    def watch_new(self, delivery: Delivery, row: Any, state: Any) -> Loaded:
+        """For a row that has its key. An earlier saga of that key, whose row was deleted, leaves it nothing."""
+        loaded = self.watch(delivery, row, state, self.store.saga_id_of(row))
+        delivery.unit.effects.append(Started(loaded.saga_id))
+        return loaded
 
     def refuse_repeat(self, delivery: Delivery, loaded: Loaded) -> None:
         if loaded.row.saga_last_delivery == delivery.idempotency_key and not delivery.changed_saga:

@@ -49,6 +49,10 @@ class StateStore(ABC):
     @abstractmethod
     def mapper(self, database: Database) -> Mapper[Any]: ...
 
+    def mapper_for_sessions(self, database: Database) -> Mapper[Any]:
+        """For a session that the application's code uses, and in which it may change how names resolve."""
+        return self.mapper(database)
+
     @abstractmethod
     def locate(self, key: str, tenant: str | None) -> tuple[str, Identity]:
         """The saga id, which spells each key one way, and the primary key. Raises `MessageError` for a misfit."""
@@ -109,6 +113,7 @@ class MappedStore(StateStore):
         if not self._key:
             raise ConfigurationError(f"{cls.__name__} needs a primary key column of its own, beside tenant_id.")
         self._key_types = [_key_type(mapper.columns[name]) for name in self._key]
+        self._generated = {name for name in self._key if _is_generated(mapper.base_mapper.columns[name], table)}
         columns = [pair for each in mapper.self_and_descendants for pair in each.columns.items()]
         mutable = {name for name, column in columns if _is_mutable(column.type)}
         self.custom_attributes = frozenset(name for name, column in columns if is_custom(column.type)) - mutable
@@ -176,7 +181,7 @@ class MappedStore(StateStore):
             mapper = instance_state(state).mapper
             defaults.show(state, self._defaults if mapper is self._mapper else defaults.defaults_of(mapper))
         for name in self._key:
-            if getattr(state, name) is None:
+            if getattr(state, name) is None and name not in self._generated:
                 raise DeliveryError(f"create left {self.cls.__name__}.{name}, its primary key, unset. Set it there.")
         return state
 
@@ -194,6 +199,9 @@ class DocumentStore(StateStore):
 
     def mapper(self, database: Database) -> Mapper[Any]:
         return document_mapper(database.tables)
+
+    def mapper_for_sessions(self, database: Database) -> Mapper[Any]:
+        return document_mapper(database.dialect.tables)
 
     def locate(self, key: str, tenant: str | None) -> tuple[str, Identity]:
         key = key.lower() if _UUID.fullmatch(key) else key
@@ -217,7 +225,7 @@ class DocumentStore(StateStore):
                 f"A {self.cls.__name__} is stored under its message's key, and this has none. "
                 "Declare key= in @message(), or send it with a correlation_id."
             )
-        row = self.mapper(database).class_()
+        row = self.mapper_for_sessions(database).class_()
         row.name, row.tenant, row.key = self.locate(key, tenant)[1]
         return row
 
@@ -260,6 +268,11 @@ class _Unpadded:
 
     def __new__(cls, text: str) -> Any:
         return text.rstrip(" ")
+
+
+def _is_generated(column: Any, table: Table) -> bool:
+    """Whether an INSERT gives it a value."""
+    return column is table.autoincrement_column or column.default is not None or column.server_default is not None
 
 
 def _key_type(column: Any) -> type | None:

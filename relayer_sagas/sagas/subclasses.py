@@ -84,8 +84,9 @@ def _check(saga: Any, runtime: Runtime) -> None:
 
 def overrides(saga: object, method: str) -> bool:
     """Whether the application wrote this method, rather than leaving the library's default."""
-    function = getattr(saga, method)
-    return not (getattr(function, "__module__", None) or "").startswith("relayer_sagas.")
+    owner = next(cls for cls in type(saga).__mro__ if method in vars(cls))
+    modules = (owner.__module__, getattr(getattr(saga, method), "__module__", None) or "")
+    return not all(module.startswith("relayer_sagas.") for module in modules)
 
 
 def parameters_of(saga: object) -> tuple[Any, Any]:

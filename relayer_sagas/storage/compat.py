@@ -81,6 +81,12 @@ def prepare_to_commit(session: Session) -> None:
     autobegin(session)._prepare_impl()
 
 
+def connections_of(session: Session) -> set[Connection]:
+    """Those that its transaction has used so far."""
+    root = session.get_transaction()
+    return {joined[0] for joined in root._connections.values()} if root else set()
+
+
 def roll_back_session(session: Session) -> None:
     """Another session may have rolled back the transaction that they share, which `rollback()` would warn of."""
     joined = autobegin(session)._connections

@@ -12,7 +12,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple, NoReturn, Protocol
 
-from sqlalchemy import Engine, RollbackToSavepointClause, TextClause, event
+from sqlalchemy import Engine, RollbackToSavepointClause, SavepointClause, TextClause, event
 from sqlalchemy.engine import ExceptionContext
 
 from relayer_sagas.base.errors import DatabaseUnavailableError, DeliveryError, TimeLimitError
@@ -21,6 +21,7 @@ from relayer_sagas.storage.compat import InterceptedConnection, driver_of, set_o
 SILENCE_SECONDS = 10.0  # a call to a server that has no answer for this long is looked into
 
 _ENDING = re.compile(r"\s*(commit|end|abort|rollback(?!(\s+(work|transaction))?\s+to\b))\b", re.IGNORECASE)
+_TEXTS = (str, TextClause, SavepointClause, RollbackToSavepointClause)
 
 
 class Fault(Enum):
@@ -53,6 +54,10 @@ class WatchedConnection(InterceptedConnection):
     rules: FaultRules
     failure: BaseException | None = None  # the first failed statement that no savepoint has rolled back
     outage: BaseException | None = None
+    # Once it is under way, an error that only looks like an outage may be the message's own: a link to another server.
+    is_under_way = False
+    suspect: BaseException | None = None  # such an error
+    on_sql: Callable[[str], None] | None = None  # hears of savepoints, and of other statements written as text
     waiting_since: float | None = None  # set while a call to the server is unanswered
     deadline: float | None = None  # when the running attempt's time is up
     time_limit = 0.0
@@ -81,6 +86,7 @@ class WatchedConnection(InterceptedConnection):
             return
         if self.guarded:
             self._refuse_to_end()
+        self.is_under_way &= self.rules.is_remote  # a file's COMMIT reaches nothing else, and may wait for readers
         self.call(commit, (), {})
         self.commits += 1
 
@@ -104,12 +110,8 @@ class WatchedConnection(InterceptedConnection):
         set_options(self, self.own_options)
 
     def call(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (
-            self.guarded
-            and args
-            and type(args[0]) in (str, TextClause)
-            and _ENDING.match(getattr(args[0], "text", args[0]))
-        ):
+        sql = _text_of(args[0]) if args and type(args[0]) in _TEXTS else ""
+        if sql and self.guarded and _ENDING.match(sql):
             self._refuse_to_end()
         now = monotonic()
         if self.deadline is not None and now > self.deadline:
@@ -122,8 +124,10 @@ class WatchedConnection(InterceptedConnection):
             result = method(*args, **kwargs)
         finally:
             self.waiting_since = None
-        if self.failure is not None and args and type(args[0]) is RollbackToSavepointClause:
-            self.failure = None
+        if sql and type(args[0]) is RollbackToSavepointClause:
+            self.failure = self.suspect = None
+        if sql and self.on_sql:
+            self.on_sql(sql)
         return result
 
     @property
@@ -141,7 +145,9 @@ class Transactions(Protocol):
     """The part of a `ConnectionSlot` that a `Dialect` needs."""
 
     def connect(self) -> WatchedConnection: ...
-    def transaction(self, *, write: bool = True) -> AbstractContextManager[WatchedConnection]: ...
+    def transaction(
+        self, *, write: bool = True, sets_limits: bool = False
+    ) -> AbstractContextManager[WatchedConnection]: ...
 
 
 class Opening:
@@ -183,6 +189,12 @@ def _ping(do_ping: Callable[[Any], bool], dbapi_connection: Any) -> bool:
     return do_ping(dbapi_connection)
 
 
+def _text_of(statement: Any) -> str:
+    if isinstance(statement, SavepointClause | RollbackToSavepointClause):
+        return f"{'SAVEPOINT' if isinstance(statement, SavepointClause) else 'ROLLBACK TO'} {statement.ident}"
+    return str(getattr(statement, "text", statement))
+
+
 def shut_down_socket(driver: Any) -> None:
     transport = getattr(driver, "_transport", None)  # asyncpg
     descriptor = (transport.get_extra_info("socket") if transport else driver).fileno()
@@ -213,15 +225,14 @@ def _note_error(context: ExceptionContext) -> None:
         return
     # A cancellation also costs the connection, but says nothing about the database.
     is_cancellation = not isinstance(error, Exception) or type(error) is TimeoutError
-    is_outage = (
-        context.is_disconnect
-        or connection.severed
-        or isinstance(error, OSError)
-        or connection.rules.classify(error) is Fault.OUTAGE
-    )
-    if is_outage and not is_cancellation:
-        connection.outage = error
-        # The pool's other connections lead to the same server.
-        context.is_disconnect = connection.rules.is_remote
+    is_lost = context.is_disconnect or connection.severed
+    looks_like_outage = isinstance(error, OSError) or connection.rules.classify(error) is Fault.OUTAGE
+    if (is_lost or looks_like_outage) and not is_cancellation:
+        if connection.is_under_way and not is_lost:
+            connection.suspect = error
+        else:
+            connection.outage = error
+            # The pool's other connections lead to the same server.
+            context.is_disconnect = connection.rules.is_remote
     if connection.failure is None and (is_cancellation or isinstance(error, context.dialect.loaded_dbapi.Error)):
         connection.failure = error

@@ -4,11 +4,11 @@ import threading
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, Table
-from sqlalchemy.orm import Session, sessionmaker
+from sqlalchemy import URL, Connection, Engine, StaticPool, Table
+from sqlalchemy.orm import Mapper, Session, sessionmaker
 
 from relayer_sagas.base.errors import ConfigurationError
-from relayer_sagas.storage import compat, urls
+from relayer_sagas.storage import compat, forks, urls
 from relayer_sagas.storage.connection import watch_errors
 from relayer_sagas.storage.dialect import Clock
 from relayer_sagas.storage.open import dialect_for
@@ -48,10 +48,23 @@ class Database:
         self.owns_engine = self._engine is None
         self.has_outbox = False
         self.is_checked = False  # whether its tables were found to suit this code
+        self.can_deliver = False  # whether the states' columns and the server were too
+        self.state_mappers: list[Mapper[Any]] = []
         self.state_tables: list[Table] = []  # the application's, which must exist too
         self.schema = schema
-        self.dialect = dialect_for(self.url)(schema, clock)
+        # Statements that are written as text are not translated, so the engine's map is applied here, once.
+        self.dialect = dialect_for(self.url)(self._translations.get(schema, schema), clock)
+        # For the library's own transactions. Where the application's code has run, use `dialect.tables`.
         self.tables = self.dialect.tables
+
+    @property
+    def _translations(self) -> dict[str | None, str | None]:
+        return (self._engine and self._engine.get_execution_options().get("schema_translate_map")) or {}
+
+    @property
+    def has_one_connection(self) -> bool:
+        """Whether a second connection would be the same one, or another database."""
+        return not self.owns_engine and (urls.is_in_memory(self.url) or isinstance(self.engine.pool, StaticPool))
 
     @property
     def engine(self) -> Engine:
@@ -73,8 +86,10 @@ class Database:
         """The same database through a pool of its own, so that upkeep never competes with deliveries."""
         engine = self.engine
         side = Engine(engine.pool.recreate(), engine.dialect, engine.url, hide_parameters=engine.hide_parameters)
+        if self._translations:
+            side.update_execution_options(schema_translate_map=self._translations)
         self.dialect.prepare_side_engine(side)
-        return side
+        return forks.guard(side)
 
     def now(self, connection: Connection) -> datetime:
         return self.dialect.now(connection)

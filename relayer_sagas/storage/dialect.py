@@ -16,7 +16,7 @@ from sqlalchemy.orm import Mapper, Session
 from relayer_sagas.base.runtime import Runtime
 from relayer_sagas.storage import engines
 from relayer_sagas.storage.connection import Backend, Fault, Transactions, WatchedConnection, shut_down_socket, sqlstate
-from relayer_sagas.storage.queue import arrivals, claims, inbox, outbox, publications, writes
+from relayer_sagas.storage.queue import arrivals, bodies, claims, inbox, outbox, publications, writes
 from relayer_sagas.storage.records import (
     Admission,
     Admitted,
@@ -29,7 +29,7 @@ from relayer_sagas.storage.records import (
     WriteSet,
 )
 from relayer_sagas.storage.state import states
-from relayer_sagas.storage.tables import tables_in
+from relayer_sagas.storage.tables import Tables, tables_in
 from relayer_sagas.storage.types import UtcDateTime
 
 Clock = Callable[[], datetime]
@@ -43,6 +43,7 @@ _FAULTS = {
     "23505": Fault.UNIQUE,
     "22": Fault.BAD_VALUE,
 }
+_REFUSALS = ("28", "3D", "42501")  # the login, the database's name, the right to connect
 
 
 class Dialect:
@@ -73,7 +74,16 @@ class Dialect:
     def lock_schema(self, connection: Connection) -> None:
         """In a writing transaction, keep other processes from creating the tables too."""
 
+    def locate_tables(self, connection: Connection) -> None:
+        """Replace `tables` with ones that name their schema, if the application could change what bare names mean."""
+
+    def check_server(self, connection: Connection) -> None:
+        """Raise `ConfigurationError` if it cannot run deliveries."""
+
     # Transactions
+
+    def bound(self, connection: Connection, *, write: bool) -> None:
+        """As a transaction's first statement: have the server end it if the client falls silent, where it can."""
 
     def begin_writing(self, connection: Connection) -> None:
         """Before a transaction reads what it may then write."""
@@ -128,10 +138,8 @@ class Dialect:
     # The queue
 
     def claim(self, slot: Transactions, request: ClaimRequest) -> Claimed:
-        with slot.transaction() as connection:
-            now = self.now(connection)
-            records = claims.lock_and_claim(self.tables, connection, request, now)
-            return claims.finish(self.tables, connection, records, request, now)
+        claimed = self._claim(slot, request)
+        return claimed._replace(rows=bodies.load(self.tables, slot, claimed.rows, request.largest_body))
 
     def refresh_plans(self, slot: Transactions) -> None:
         """Called often while there is a backlog."""
@@ -165,7 +173,7 @@ class Dialect:
         self, slot: Transactions, rows: Sequence[QueuedMessage], lease: float, time_limit: float
     ) -> Iterator[tuple[list[QueuedMessage], Finish]]:
         """Yield the rows whose claims still stand, and a way into the transaction that records what became of them."""
-        with slot.transaction() as connection:
+        with slot.transaction(sets_limits=True) as connection:
             self.limit_time(connection, time_limit)
             yield publications.lock(self.tables, connection, rows), lambda: nullcontext(connection)
 
@@ -182,6 +190,10 @@ class Dialect:
     def lock_states(self, session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> None:
         """In a transaction that has called `begin_writing`."""
         states.lock(session, mapper, identities)
+
+    def lock_creation(self, connection: Connection, name: str) -> None:
+        """Wait for any other transaction that has called this with that name to end."""
+        connection.execute(select(self.tables.version).with_for_update())
 
     def load_states(self, session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> Sequence[Any]:
         return states.load_many(session, mapper, identities)
@@ -210,6 +222,10 @@ class Dialect:
         state = sqlstate(error)
         return next((fault for start, fault in _FAULTS.items() if state.startswith(start)), Fault.OTHER)
 
+    def is_refusal(self, error: BaseException | None) -> bool:
+        """Of the driver's error on connecting: whether the set-up is wrong, so that waiting would not help."""
+        return sqlstate(error).startswith(_REFUSALS)
+
     def sever(self, driver: Any) -> None:
         """From another thread: end the transaction of this connection of the driver's, and fail what waits on it."""
         shut_down_socket(driver)
@@ -227,14 +243,18 @@ class Dialect:
         """Exactly this text, case included."""
         return func.char_length(func.replace(column, text, "")) <= func.char_length(column) - len(text)
 
-    def history_before(self, saga_id: str, seq: int) -> ColumnElement[bool]:
+    def history_before(self, tables: Tables, saga_id: str, seq: int) -> ColumnElement[bool]:
         """The entries that come before this one in the index. Other sagas' may be among them."""
-        history = self.tables.history
+        history = tables.history
         return and_(history.c.subject == saga_id, history.c.seq < seq)
 
     def oldest_snapshot(self, connection: Connection) -> Record[Any] | None:
         """Whatever has kept dead rows from being removed for longest: `holder`, `age` and `transactions`."""
         return None
+
+    def _claim(self, slot: Transactions, request: ClaimRequest) -> Claimed:
+        with slot.transaction() as connection:
+            return claims.lock_and_claim(self.tables, connection, request, self.now(connection))
 
     def _record_identity(self, connection: Connection, row: QueuedMessage, now: datetime, *, is_done: bool) -> bool:
         return inbox.record(self.tables, connection, row, now, is_done=is_done)

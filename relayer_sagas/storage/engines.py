@@ -6,6 +6,7 @@ from typing import Any
 from sqlalchemy import URL, Engine, create_engine
 
 from relayer_sagas.base.errors import ConfigurationError
+from relayer_sagas.storage import forks
 
 _INSTALL = {
     "psycopg": "install this package with its 'postgres' extra, or run: pip install 'psycopg[binary]'",
@@ -20,10 +21,10 @@ def create(url: URL, defaults: Mapping[str, Any], *, is_async: bool) -> Engine:
     options = {"pool_size": 8, "max_overflow": -1, "connect_args": arguments}
     try:
         if not is_async:
-            return create_engine(url, **options)
+            return forks.guard(create_engine(url, **options))
         from sqlalchemy.ext.asyncio import create_async_engine
 
-        return create_async_engine(url, **options).sync_engine
+        return forks.guard(create_async_engine(url, **options).sync_engine)
     except ImportError as error:
         fix = _INSTALL.get(url.get_driver_name(), f"run: pip install {url.get_driver_name()}")
         raise ConfigurationError(f"The database driver is missing ({error}): {fix}") from error

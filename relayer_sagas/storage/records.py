@@ -7,6 +7,7 @@ from datetime import datetime
 from enum import Enum, StrEnum, auto
 from functools import lru_cache
 from hashlib import blake2b
+from math import inf
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
@@ -45,6 +46,8 @@ class QueuedMessage:
     at: datetime | None = None  # when a new row falls due; if None, `delay` seconds after it is written
     delay: float = 0.0
     lease: float = 0.0  # the seconds that its claim is for
+    size: int = 0  # of a claimed row's body and headers
+    has_body: bool = True  # if not, its envelope lacks both until `bodies.load`
 
     @property
     def purpose(self) -> Purpose:
@@ -95,6 +98,7 @@ class WriteSet:
     """What a transaction has buffered, in the order of writing."""
 
     rows: Sequence[object] = ()  # the application's, as `Dialect.take_changes` took them
+    started: list[str] = field(default_factory=list)  # new sagas, which inherit nothing from an earlier one
     ended: list[str] = field(default_factory=list)  # sagas whose timeouts are all cancelled
     timeouts: dict[tuple[str, str], str | None] = field(default_factory=dict)  # by saga and name, the new message's id
     changed: list[str] = field(default_factory=list)  # sagas whose held messages are woken
@@ -134,6 +138,16 @@ class TableFacts(NamedTuple):
     has_unique_columns: bool = True  # beside the primary key: the order of writes may decide which one fails
 
 
+Position = tuple[datetime, int]  # in a consumer's queue: a due time and a sequence
+
+
+class Skip(NamedTuple):
+    """Sagas whose rows a claim passes over. An earlier claim found nothing else up to `after`."""
+
+    saga_ids: frozenset[str]
+    after: Position | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class ClaimRequest:
     """Up to `limit` rows, each consumer's oldest in turn and no more than its quota, for `lease` seconds."""
@@ -141,11 +155,14 @@ class ClaimRequest:
     quotas: Mapping[str, int]
     limit: int
     lease: float
+    skip: Skip | None = None  # only with a single consumer
+    largest_body: float = inf  # a row that is larger comes without its body
 
 
 class Claimed(NamedTuple):
     rows: list[QueuedMessage]  # those that may run, in the order they fell due
-    found: int  # how many were due, counting those now parked in their order group
+    found: Mapping[str, int]  # how many of each consumer's were due, counting those now parked in their order group
+    skipped_to: Position | None = None  # the last row that it passed over
 
 
 def purpose_of(row: Any) -> Purpose:

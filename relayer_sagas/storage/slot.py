@@ -5,11 +5,13 @@ from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from sqlalchemy import Engine
+from sqlalchemy.exc import ProgrammingError
 
-from relayer_sagas.base.errors import DatabaseUnavailableError, RelayerError
+from relayer_sagas.base.errors import ConfigurationError, DatabaseUnavailableError, RelayerError
 from relayer_sagas.storage import schema
-from relayer_sagas.storage.connection import Opening, WatchedConnection
+from relayer_sagas.storage.connection import Opening, WatchedConnection, sqlstate
 from relayer_sagas.storage.database import Database
+from relayer_sagas.storage.queue import outbox
 from relayer_sagas.storage.records import QueuedMessage
 
 
@@ -24,6 +26,7 @@ class Handoff(Protocol):
 
 class ConnectionSlot:
     handoff: Handoff | None = None
+    is_stopping = False  # its worker is, so no further delivery may start
     is_retired = False  # its worker has left it behind, and whatever still runs on it must start nothing
 
     def __init__(self, database: Database, engine: Engine | None = None, *, notifies: bool = False) -> None:
@@ -58,9 +61,15 @@ class ConnectionSlot:
                 raise
             except Exception as error:
                 self.release()
+                if isinstance(error, TypeError) or (isinstance(error, ProgrammingError) and not sqlstate(error.orig)):
+                    raise ConfigurationError(
+                        f"The driver cannot connect to {self.database.label} as it is set up: {_text_of(error)}. "
+                        "Correct or remove that option, in the URL or in connect_args."
+                    ) from error
                 raise self.unavailable(error) from error
-        self.connection.failure = self.connection.broken_rule = None
-        return self.connection
+        connection = self.connection
+        connection.failure = connection.broken_rule = connection.suspect = connection.backend = None
+        return connection
 
     def release(self) -> None:
         connection, self.connection = self.connection, None
@@ -71,6 +80,12 @@ class ConnectionSlot:
                 connection.invalidate()
         with suppress(Exception):
             connection.close()
+
+    def leave_pool(self) -> None:
+        """From another thread, for an owner that hangs with a severed connection: give the pool its place back."""
+        if connection := self.connection:
+            with suppress(Exception):  # the owner may wake, and close it, at any moment
+                connection.detach()
 
     def roll_back(self) -> None:
         """Leave no transaction open, at the price of the connection if need be."""
@@ -89,11 +104,16 @@ class ConnectionSlot:
                 raise
 
     @contextmanager
-    def transaction(self, *, write: bool = True) -> Iterator[WatchedConnection]:
-        """A transaction for the library's own statements. An outage comes out as `DatabaseUnavailableError`."""
+    def transaction(self, *, write: bool = True, sets_limits: bool = False) -> Iterator[WatchedConnection]:
+        """A transaction for the library's own statements. An outage comes out as `DatabaseUnavailableError`.
+
+        `sets_limits`: its first statement does what `Dialect.bound` would.
+        """
         connection = self.connect()
         try:
             connection.begin()
+            if not sets_limits:
+                self.database.dialect.bound(connection, write=write)
             if write:
                 self.database.dialect.begin_writing(connection)
             yield connection
@@ -112,10 +132,30 @@ class ConnectionSlot:
                 schema.check(database, connection, database.state_tables)
             database.is_checked = True
 
+    def ensure_deliverable(self) -> None:
+        """As `ensure_schema`, with all else that deliveries need."""
+        database = self.database
+        if not database.can_deliver:
+            with self.transaction(write=False) as connection:
+                schema.check_for_deliveries(database, connection)
+            database.is_checked = database.can_deliver = True
+
+    def require_writable(self) -> None:
+        """Ask the database whether it is available. Raises `DatabaseUnavailableError` if not."""
+        with self.transaction() as connection:
+            outbox.try_writing(self.database.tables, connection)
+
     def unavailable(self, error: BaseException) -> DatabaseUnavailableError:
-        cause = " ".join(str(getattr(error, "orig", error)).split()) or type(error).__name__
-        self.outage = DatabaseUnavailableError(f"The database {self.database.label} is unavailable: {cause}")
+        self.outage = DatabaseUnavailableError(f"The database {self.database.label} is unavailable: {_text_of(error)}")
         return self.outage
+
+    def is_refusal(self, error: Exception) -> bool:
+        """Whether connecting failed for a wrong set-up, and not for an outage."""
+        return self.database.dialect.is_refusal(getattr(error.__cause__, "orig", error.__cause__))
+
+
+def _text_of(error: BaseException) -> str:
+    return " ".join(str(getattr(error, "orig", error)).split()) or type(error).__name__
 
 
 @contextmanager

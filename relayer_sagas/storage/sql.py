@@ -10,12 +10,12 @@ from relayer_sagas.storage.tables import Tables
 
 
 def statement(tables: Tables, sql: str) -> TextClause:
-    """Fill in `{outbox}`, `{inbox}`, `{history}`, `{timeouts}` and `{dead_letters}`."""
+    """Fill in `{outbox}`, `{inbox}`, `{history}`, `{timeouts}`, `{dead_letters}` and `{schema}`."""
     prefix = ""
     if tables.schema:
         prefix = '"' + tables.schema.replace('"', '""').replace(":", "\\:") + '".'
-    names = {name: f"{prefix}relayer_{name}" for name in ("outbox", "inbox", "history", "timeouts", "dead_letters")}
-    return text(sql.format(**names))
+    names = ("outbox", "inbox", "history", "timeouts", "dead_letters", "schema")
+    return text(sql.format(**{name: f"{prefix}relayer_{name}" for name in names}))
 
 
 def ctes(tables: Tables, steps: dict[str, str]) -> list[CTE]:

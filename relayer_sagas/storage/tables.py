@@ -7,7 +7,8 @@ from sqlalchemy import DDL, BigInteger, Column, Index, Integer, LargeBinary, Met
 
 from relayer_sagas.storage.types import IDENTIFIER, SEQUENCE, UtcDateTime
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
+COMPATIBLE_FROM = 1
 
 # A queue is mostly dead rows, so it is vacuumed by their number, not their share: a million timers must not delay it.
 # Free space in each page lets a claim update its row without touching an index.
@@ -46,8 +47,9 @@ class Tables:
             Column("starts", Integer),  # null until a claim on it expires; then the starts recorded since
             _partial("relayer_outbox_due", "due_at IS NOT NULL", "consumer", "due_at", "seq"),
             _partial("relayer_outbox_line", "line IS NOT NULL", "line", "seq"),
-            _partial("relayer_outbox_held", "held_since IS NOT NULL", "subject"),
-            _partial("relayer_outbox_timeout", "timeout IS NOT NULL", "subject"),
+            _partial("relayer_outbox_held", "held_since IS NOT NULL", "subject", "due_at"),
+            _partial("relayer_outbox_timeout", "timeout IS NOT NULL", "subject", "timeout"),
+            _partial("relayer_outbox_undo", "undo IS NOT NULL", "subject"),
             sqlite_autoincrement=True,
         )
         storage = DDL(f"ALTER TABLE %(fullname)s SET ({OUTBOX_STORAGE})")  # type: ignore[no-untyped-call]

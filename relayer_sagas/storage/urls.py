@@ -23,6 +23,8 @@ def parse_url(given: str | URL, *, is_async: bool) -> URL:
     if driver not in (("psycopg", "psycopg_async", "asyncpg", "aiosqlite") if is_async else ("psycopg", "pysqlite")):
         other = "; Relayer takes sync drivers" if is_async else "; AsyncRelayer takes async drivers"
         raise ConfigurationError(f"The driver {driver!r} cannot be used here. Leave '+{driver}' out of the URL{other}.")
+    if driver == "asyncpg" and "sslmode" in url.query:  # as hosting providers write it; asyncpg takes the same values
+        url = url.update_query_dict({"ssl": str(url.query["sslmode"])}).difference_update_query(["sslmode"])
     return url.set(drivername=f"{backend}+{driver}")
 
 

@@ -15,9 +15,10 @@ from relayer_sagas.app.spec import ConsumerSpec
 from relayer_sagas.app.wiring import Wiring, bind, rewire, wiring_of
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery.attempt import DEFAULT_LEASE
 from relayer_sagas.delivery.consumer import Consumer
 from relayer_sagas.delivery.effects import Effect, Outgoing, write_set
-from relayer_sagas.delivery.runner import DEFAULT_LEASE, Runner
+from relayer_sagas.delivery.runner import Runner
 from relayer_sagas.delivery.signals import Signals
 from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.messages.envelope import Envelope
@@ -187,7 +188,7 @@ class Sandbox:
         session_class: type = real.session_class  # mypy doubts that a type[Session] is hashable
         database.session_class = _unrouted(session_class)
         database.session_options = {name: value for name, value in real.session_options.items() if name != "binds"}
-        database.is_checked = True
+        database.is_checked = database.can_deliver = True
         return database
 
     def _create_tables(self, metadatas: list[MetaData]) -> None:

@@ -78,6 +78,9 @@ class Route:
     def is_paused(self) -> bool:
         return self._outlet() is None
 
+    def goes_alone(self, row: QueuedMessage) -> bool:
+        return row.starts is not None
+
     def row_for(self, envelope: Envelope, key: str | None) -> QueuedMessage:
         return QueuedMessage(
             envelope, self.name, key, order_group=None if key is None else digest(self.name, envelope.tenant or "", key)

@@ -1,4 +1,8 @@
-"""The rows that a worker has claimed and not yet started, and whose turn it is to claim more."""
+"""What a free thread or task does next: run which of the claimed rows, claim for whom, or wait.
+
+It serves the consumer that has the fewest threads, and of those the one that has had the least time. That consumer's
+oldest row whose saga is not busy starts. If it has none, the thread claims for it, skipping sagas that have a queue.
+"""
 
 import threading
 from collections.abc import Mapping
@@ -6,14 +10,13 @@ from time import monotonic
 
 from relayer_sagas.base.runtime import Event, Runtime
 from relayer_sagas.delivery.registry import Processor
-from relayer_sagas.storage.records import ClaimRequest, QueuedMessage
+from relayer_sagas.storage.records import Claimed, ClaimRequest, QueuedMessage
 from relayer_sagas.storage.slot import ConnectionSlot
+from relayer_sagas.worker.shares import Share
 
-# A claim is for about this much work, so that quick handlers share its cost and slow ones leave the rest to others.
-_CLAIM_SECONDS = 0.25
 _NOTICE_SECONDS = 0.2  # before running what was taken over, so that a live worker can still record its failure
-_LARGEST_CLAIM = 128
-_MOST_WAITING = 256  # rows that wait for a busy saga do not stop the claiming of others until there are this many
+_BETWEEN_CLAIMS = 0.05  # while there is quick work to do, so that a trickle for one consumer is not claimed row by row
+_LARGEST_WAITING_BODY = 2**16  # a larger one is read when its turn comes
 
 
 class Backlog:
@@ -31,86 +34,87 @@ class Backlog:
         self._is_told = is_told
         self.processors = processors
         self.is_deep = False  # whether the last claim left more behind
-        self._concurrency = concurrency
         self._lease = lease
         self._lock = threading.Lock()
-        self._waiting: dict[QueuedMessage, float] = {}  # in order, each with when it was claimed
+        self._shares = {name: Share(processor, concurrency) for name, processor in processors.items()}
+        self._active = dict(self._shares)  # all that are not idle
+        self._least_spent = 0.0  # a consumer that was idle starts from here, and so saves up no time
         self._returned: list[QueuedMessage] = []
         self._busy: set[str] = set()
         self._has_suspect = False
-        self._is_wanted = True
         self._is_claiming = False
+        self._claimed_at = 0.0
         self._idle: list[Event] = []
-        self._turn = 0
-        self._seconds_each = _CLAIM_SECONDS
 
-    def want(self) -> None:
-        """There may be something to claim."""
+    def want(self, consumer: str | None = None) -> None:
+        """There may be something to claim for this consumer, or for any."""
         with self._lock:
-            self._is_wanted = True
+            self._want(consumer)
             if not self._is_claiming:
                 self._wake_one()
 
-    def next(self, wake_up: Event | None) -> list[QueuedMessage] | bool:
-        """Rows to process, or True if the caller must now `claim`, or False if it should wait for `wake_up`."""
+    def next(self, wake_up: Event | None) -> list[QueuedMessage] | ClaimRequest | None:
+        """Rows to process, or a request that the caller must now `claim`, or None if it should wait for `wake_up`."""
         with self._lock:
             if wake_up in self._idle:
                 self._idle.remove(wake_up)
-            rows = self._take()
-            may_claim = self._is_wanted and not self._is_claiming and len(self._waiting) < _MOST_WAITING
-            if rows:
-                if may_claim or any(self._is_free(row) for row in self._waiting):
+            runnable, wanting = self._survey()
+            share = min(runnable, key=self._rank, default=None)
+            if wanting and (share is None or self._claims_first(wanting, share)):
+                if share:
+                    self._wake_one()
+                return self._plan(wanting)
+            if share:
+                rows = self._start(share, runnable[share])
+                if self._idle and any(self._survey()):
                     self._wake_one()
                 return rows
-            if may_claim:
-                self._is_wanted, self._is_claiming = False, True
-                return True
             if wake_up is not None:
                 wake_up.clear()
                 self._idle.append(wake_up)
-            return False
+            return None
 
-    def claim(self, slot: ConnectionSlot) -> None:
-        size = int(self._concurrency * _CLAIM_SECONDS / self._seconds_each)
-        size = max(self._concurrency, min(size, _LARGEST_CLAIM))
-        # Rotated, because the first in turn are served first when there are more consumers than rows to claim.
-        self._turn += 1
-        names = [name for name, each in self.processors.items() if not each.is_paused]
-        first = self._turn % len(names) if names else 0
-        quotas = {name: max(size, self.processors[name].batch_size) for name in names[first:] + names[:first]}
-        rows: list[QueuedMessage] = []
-        found = size if quotas else 0
+    def claim(self, slot: ConnectionSlot, request: ClaimRequest) -> None:
+        claimed = Claimed([], request.quotas)  # if it fails, all are still wanted
         try:
-            if quotas:
-                rows, found = slot.database.dialect.claim(slot, ClaimRequest(quotas, max(quotas.values()), self._lease))
-            if self._runtime and any(row.starts is not None for row in rows):
+            slot.ensure_deliverable()
+            claimed = slot.database.dialect.claim(slot, request)
+            if self._runtime and any(row.starts is not None for row in claimed.rows):
                 self._runtime.sleep(min(_NOTICE_SECONDS, self._lease / 4))
         finally:
             with self._lock:
-                self._waiting.update(dict.fromkeys(rows, monotonic()))
-                self._is_claiming = False
-                self.is_deep = found >= size
-                self._is_wanted = self._is_wanted or self.is_deep
+                self._is_claiming, self._claimed_at, self.is_deep = False, monotonic(), False
+                for row in claimed.rows:
+                    self._adopt(row)
+                is_full = sum(claimed.found.values()) >= request.limit
+                for name, count in claimed.found.items():
+                    if is_full or count >= request.quotas[name]:
+                        self._want(name)
+                        self.is_deep = True
+                if request.skip:
+                    self._shares[next(iter(request.quotas))].note_skip(request.skip, claimed)
 
     def finish(self, rows: list[QueuedMessage], saga_ids: set[str], seconds: float) -> None:
         with self._lock:
             self._busy -= saga_ids
             if rows[0].starts is not None:
                 self._has_suspect = False
-            self._seconds_each += (max(seconds / len(rows), 1e-6) - self._seconds_each) * 0.3
+            self._shares[rows[0].consumer].finish(len(rows), seconds)
             # What it sent or woke is announced, but not the next of an order group.
-            self._is_wanted = self._is_wanted or not self._is_told or any(row.order_group for row in rows)
+            if not self._is_told:
+                self._want(None)
+            elif any(row.order_group for row in rows):
+                self._want(rows[0].consumer)
 
     def lease_for(self, consumer: str) -> float | None:
         """A send is taken over only when nothing else can be due, so it overtakes nothing."""
-        is_idle = not (self._waiting or self._is_wanted or self._is_claiming)
-        return (
-            self._lease if is_idle and consumer in self.processors and not self.processors[consumer].is_paused else None
-        )
+        is_idle = not self._is_claiming and all(share.is_idle for share in tuple(self._active.values()))
+        is_served = consumer in self.processors and not self.processors[consumer].is_paused
+        return self._lease if is_idle and is_served else None
 
     def adopt(self, row: QueuedMessage) -> None:
         with self._lock:
-            self._waiting[row] = monotonic()
+            self._adopt(row)
 
     def give_back(self, rows: list[QueuedMessage]) -> None:
         with self._lock:
@@ -120,9 +124,8 @@ class Backlog:
         """Give back the rows that have waited this long. Returns whether any are to be released."""
         with self._lock:
             before = monotonic() - age
-            for row in [row for row, claimed_at in self._waiting.items() if claimed_at <= before]:
-                del self._waiting[row]
-                self._returned.append(row)
+            for share in self._active.values():
+                self._returned += share.give_up(before)
             return bool(self._returned)
 
     def take_returned(self) -> list[QueuedMessage]:
@@ -135,6 +138,15 @@ class Backlog:
             while self._idle:
                 self._wake_one()
 
+    def _want(self, consumer: str | None) -> None:
+        for name in self._shares if consumer is None else (consumer,):
+            share = self._active[name] = self._shares[name]
+            share.is_wanted = True
+
+    def _adopt(self, row: QueuedMessage) -> None:
+        share = self._active[row.consumer] = self._shares[row.consumer]
+        share.waiting[row] = monotonic()
+
     def _wake_one(self) -> None:
         if self._idle:
             self._idle.pop().set()
@@ -143,18 +155,40 @@ class Backlog:
         # Rows that may have killed a worker run one at a time, so that a death is laid to the right one.
         return row.saga_id not in self._busy and not (self._has_suspect and row.starts is not None)
 
-    def _take(self) -> list[QueuedMessage]:
-        first = next((row for row in self._waiting if self._is_free(row)), None)
-        if first is None:
-            return []
-        rows, size = [first], self.processors[first.consumer].batch_size
-        if first.starts is not None:
-            self._has_suspect = True
-        elif size > 1:
-            fellows = (row for row in self._waiting if row.consumer == first.consumer and row.starts is None)
-            rows = [row for row in fellows if self._is_free(row)][:size]
-        for row in rows:
-            del self._waiting[row]
+    def _rank(self, share: Share) -> tuple[int, float]:
+        return share.running, max(share.spent, self._least_spent)
+
+    def _survey(self) -> tuple[dict[Share, QueuedMessage], list[Share]]:
+        """The consumers that have a row to start, each with the first; and those that a claim could give one."""
+        runnable, wanting = {}, []
+        for name, share in tuple(self._active.items()):
+            if first := next(filter(self._is_free, share.waiting), None):
+                runnable[share] = first
+            elif not self._is_claiming and share.may_claim():
+                wanting.append(share)
+            elif share.is_idle:
+                del self._active[name]
+        return runnable, wanting
+
+    def _claims_first(self, wanting: list[Share], runnable: Share) -> bool:
+        is_quick = runnable.seconds_each * runnable.processor.batch_size < _BETWEEN_CLAIMS
+        if is_quick and monotonic() - self._claimed_at < _BETWEEN_CLAIMS:
+            return False
+        return min(map(self._rank, wanting)) < self._rank(runnable)
+
+    def _plan(self, wanting: list[Share]) -> ClaimRequest:
+        wanting.sort(key=self._rank)
+        crowded = wanting[0].crowded()
+        shares = wanting[:1] if crowded else [share for share in wanting if not share.crowded()]
+        skips = [share.begin_claim(crowded) for share in shares]
+        quotas = {share.processor.name: share.quota for share in shares}
+        self._is_claiming = True
+        return ClaimRequest(quotas, max(len(quotas), *quotas.values()), self._lease, skips[0], _LARGEST_WAITING_BODY)
+
+    def _start(self, share: Share, first: QueuedMessage) -> list[QueuedMessage]:
+        share.spent = self._least_spent = max(share.spent, self._least_spent)
+        rows = share.take(first, self._is_free)
+        self._has_suspect |= first.starts is not None
         self._busy |= saga_ids_of(rows)
         return rows
 

@@ -6,8 +6,10 @@ from time import monotonic
 from relayer_sagas.base.errors import DatabaseUnavailableError
 from relayer_sagas.delivery.registry import Registry
 from relayer_sagas.storage.queue import outbox
+from relayer_sagas.storage.records import ClaimRequest
 from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.worker.backlog import Backlog, saga_ids_of
+from relayer_sagas.worker.executor import process
 from relayer_sagas.worker.settings import Settings
 
 
@@ -17,21 +19,21 @@ def drain(registry: Registry, settings: Settings | None = None) -> int:
     attempts = 0
     with ExitStack() as stack:
         slot = stack.enter_context(ConnectionSlot(registry.environment.database))
-        slot.ensure_schema()
+        slot.ensure_deliverable()
         for name in backlog.processors:
             for service in registry.services[name]:
                 stack.callback(service.start(1, draining=True), settings.stop_timeout)
         stack.callback(_release, slot, backlog, 0.0)
         while work := backlog.next(None):
             started = monotonic()
-            if work is True:
-                backlog.claim(slot)
+            if isinstance(work, ClaimRequest):
+                backlog.claim(slot, work)
                 continue
             if backlog.is_deep:
                 slot.database.dialect.refresh_plans(slot)
             saga_ids = saga_ids_of(work)
             try:
-                outcomes = backlog.processors[work[0].consumer].process(slot, work, settings.lease)
+                outcomes = process(slot, backlog.processors[work[0].consumer], work, settings.lease)
             except BaseException:
                 backlog.give_back(work)
                 raise

@@ -2,12 +2,16 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import inf
 from time import monotonic
 
-from relayer_sagas.base.errors import DatabaseUnavailableError
-from relayer_sagas.storage.records import QueuedMessage
+from relayer_sagas.base.errors import ConfigurationError, DatabaseUnavailableError
+from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery.registry import Processor
+from relayer_sagas.storage.queue import bodies
+from relayer_sagas.storage.records import ClaimRequest, QueuedMessage
 from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.worker.backlog import saga_ids_of
 from relayer_sagas.worker.shared import Shared
@@ -25,6 +29,14 @@ class Work:
     started: float
 
 
+def process(
+    slot: ConnectionSlot, processor: Processor, rows: list[QueuedMessage], lease: float
+) -> Sequence[Outcome | None]:
+    """Read the bodies that were too large to wait in memory, and hand the rows over."""
+    rows = bodies.load(slot.database.tables, slot, rows, inf)
+    return processor.process(slot, rows, lease) if rows else ()
+
+
 class Executor:
     def __init__(self, worker: Shared, first: Callable[[ConnectionSlot], None] | None = None) -> None:
         self.slot = ConnectionSlot(worker.database)
@@ -40,7 +52,7 @@ class Executor:
     def abandon(self, work: Work) -> bool:
         """Take this work from an executor that is stuck in it. It ends if its handler ever returns."""
         with self._lock:
-            self.is_abandoned = self.work is work
+            self.is_abandoned = self.slot.is_retired = self.work is work
             return self.is_abandoned
 
     def _run(self) -> None:
@@ -51,15 +63,25 @@ class Executor:
                     self._step()
                     backoff = _BACKOFF_SECONDS[0]
                     continue
-                except DatabaseUnavailableError as error:
-                    worker.note_outage(error)
-                except Exception:
-                    logger.exception(
-                        "The worker hit an unexpected error. What it had claimed runs when its lease ends."
-                    )
+                except Exception as error:
+                    if self.is_abandoned:
+                        return
+                    self._report(error)
                 self.slot.release()
                 worker.stopped.wait(backoff)
                 backoff = min(backoff * 2, _BACKOFF_SECONDS[1])
+
+    def _report(self, error: Exception) -> None:
+        worker = self._worker
+        is_outage = isinstance(error, DatabaseUnavailableError)
+        is_refusal = self.slot.is_refusal(error) if is_outage else isinstance(error, ConfigurationError)
+        if is_refusal and not worker.database.can_deliver:
+            worker.wrong_set_up = error
+        elif isinstance(error, DatabaseUnavailableError):
+            worker.note_outage(error)
+        else:
+            message = "The worker hit an unexpected error. What it had claimed runs when its lease ends."
+            logger.error(message, exc_info=error)
 
     def _step(self) -> None:
         worker, backlog = self._worker, self._worker.backlog
@@ -68,8 +90,8 @@ class Executor:
             with ConnectionSlot(worker.database, worker.side_engine) as slot:
                 first(slot)
         rows = backlog.next(self._wake_up)
-        if rows is True:
-            backlog.claim(self.slot)
+        if isinstance(rows, ClaimRequest):
+            backlog.claim(self.slot, rows)
             worker.note_contact()
         elif rows:
             self._process(Work(rows, saga_ids_of(rows), monotonic()))
@@ -84,9 +106,10 @@ class Executor:
         try:
             if backlog.is_deep:
                 worker.database.dialect.refresh_plans(self.slot)
-            backlog.processors[work.rows[0].consumer].process(self.slot, work.rows, worker.settings.lease)
+            process(self.slot, backlog.processors[work.rows[0].consumer], work.rows, worker.settings.lease)
         except BaseException as error:
-            if isinstance(error, DatabaseUnavailableError) or not isinstance(error, Exception):
+            is_unfinished = isinstance(error, DatabaseUnavailableError) or not isinstance(error, Exception)
+            if is_unfinished and not self.is_abandoned:
                 backlog.give_back(work.rows)
             raise
         finally:

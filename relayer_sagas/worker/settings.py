@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import ClassVar
 
-from sqlalchemy import QueuePool, StaticPool
+from sqlalchemy import QueuePool
 
 from relayer_sagas.base.durations import seconds
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.storage.compat import pool_capacity
 from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.urls import is_in_memory
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ def check_pool(database: Database, concurrency: int) -> None:
     if database.owns_engine:
         return
     pool = database.engine.pool
-    if is_in_memory(database.url) or isinstance(pool, StaticPool):
+    if database.has_one_connection:
         raise ConfigurationError(
             "A worker needs connections of its own, which this engine cannot give. Pass the URL in place of the "
             "engine, use a file, or call run_until_idle()."

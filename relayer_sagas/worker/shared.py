@@ -24,6 +24,7 @@ class Shared:
     stopped: Event  # set soon after `is_stopping`, which a signal handler can set
     is_stopping: bool = False
     outage: DatabaseUnavailableError | None = None  # while the database is out
+    wrong_set_up: Exception | None = None  # found once the database, which was out at the start, had answered
 
     @property
     def runtime(self) -> Runtime:
@@ -37,7 +38,7 @@ class Shared:
         """There is work for this consumer, or for any. Returns whether this worker serves it."""
         is_served = not self.is_stopping and (consumer is None or consumer in self.backlog.processors)
         if is_served:
-            self.backlog.want()
+            self.backlog.want(consumer)
         return is_served
 
     def note_outage(self, error: DatabaseUnavailableError) -> None:

@@ -12,6 +12,7 @@ from time import monotonic
 from relayer_sagas.base.errors import ConfigurationError, DatabaseUnavailableError, TimeLimitError
 from relayer_sagas.delivery.registry import HasRegistry
 from relayer_sagas.storage.connection import SILENCE_SECONDS
+from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.worker.backlog import Backlog
 from relayer_sagas.worker.executor import Executor, Work
@@ -25,7 +26,6 @@ _TICK_SECONDS = 0.25
 _LONGEST_WAIT_SECONDS = 2.0  # a claimed row that has not started by then goes back, for other workers
 _ANSWER_SECONDS = 1.0  # how long past its statement timeout the server may take to say so
 _LAST_ROUND_SECONDS = 2.0
-_MOST_STUCK = 64
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,22 @@ class Vitals:
     ticked_at: float  # when the supervisor last went round
     outage: DatabaseUnavailableError | None  # while the database is out
     stuck_handlers: int  # those that outlasted their time limit and have not returned
+
+
+def _check_set_up(database: Database) -> DatabaseUnavailableError | None:
+    """Raises what is wrong with it. An outage is returned instead, and the first claim after it checks."""
+    database.is_checked = database.can_deliver = False
+    with ConnectionSlot(database) as slot:
+        try:
+            slot.connect()
+            with suppress(DatabaseUnavailableError):  # a pooled connection may date from before an outage
+                slot.ensure_deliverable()
+            slot.ensure_deliverable()
+        except DatabaseUnavailableError as error:
+            if slot.is_refusal(error):
+                raise
+            return error
+    return None
 
 
 class Supervisor:
@@ -64,12 +80,7 @@ class Supervisor:
             raise ConfigurationError("The worker has no consumer or route to serve. Build one before starting it.")
         concurrency = min(settings.concurrency, dialect.max_writers or settings.concurrency)
         check_pool(database, concurrency)
-        database.is_checked = False
-        with ConnectionSlot(database) as slot:
-            slot.connect()
-            with suppress(DatabaseUnavailableError):  # a pooled connection may date from before an outage
-                slot.ensure_schema()
-            slot.ensure_schema()
+        outage = _check_set_up(database)
         self._backlog = Backlog(processors, concurrency, settings.lease, is_told=dialect.reports_wakes, runtime=runtime)
         self._shared = shared = Shared(environment, settings, self._backlog, database.side_engine(), runtime.event())
         self._wake_up = runtime.event()
@@ -80,6 +91,8 @@ class Supervisor:
             for stop in self._stop_services:
                 stop(settings.stop_timeout)
             raise
+        if outage:
+            shared.note_outage(outage)
         shared.is_stopping = self._is_stopping
         self._housekeeper = Housekeeper(shared)
         self._listener = Listener(shared) if dialect.can_notify else None
@@ -89,10 +102,13 @@ class Supervisor:
         logger.info("The worker is serving %s on %s, %d at a time.", ", ".join(processors), database.label, concurrency)
 
     def supervise(self) -> None:
-        """Until told to stop; then stop, by the deadline."""
+        """Until told to stop, or until the set-up proves wrong; then stop, by the deadline."""
         self._thread, poll_at = threading.get_ident(), 0.0
         try:
             while not self._is_stopping:
+                if error := self._shared.wrong_set_up:
+                    logger.error("The worker cannot start. %s", error)
+                    return
                 self._wake_up.clear()
                 now = monotonic()
                 if now >= poll_at or (self._expected and now >= self._expected[0]):
@@ -106,11 +122,16 @@ class Supervisor:
         finally:
             self._shut_down()
 
+    def raise_if_failed(self) -> None:
+        """After `supervise`."""
+        if self._is_started and self._shared.wrong_set_up:
+            raise self._shared.wrong_set_up
+
     def stop(self) -> None:
         self._is_stopping = True
         if not self._is_started:
             return
-        self._shared.is_stopping = True
+        self._start_nothing_more()
         # A signal handler may have interrupted the supervisor inside the event's own lock. It sees the flag in a tick.
         if self.runtime.is_async or threading.get_ident() != self._thread:
             self._wake_up.set()
@@ -130,6 +151,11 @@ class Supervisor:
         outage = self._shared.outage if self._is_started else None
         return Vitals(self._is_started and not self._is_stopping, self._ticked_at, outage, len(self._stuck))
 
+    def _start_nothing_more(self) -> None:
+        self._shared.is_stopping = True
+        for executor in self._executors:
+            executor.slot.is_stopping = True
+
     def _watch(self, now: float) -> None:
         self._ticked_at = now
         if self._backlog.expire(0.0 if self._is_stopping else min(self._settings.lease / 2, _LONGEST_WAIT_SECONDS)):
@@ -145,8 +171,8 @@ class Supervisor:
             elif not executor.job.is_alive() and not self._is_stopping:
                 self._executors[index] = Executor(self._shared)
         if self._shared.database.dialect.is_remote:
-            for part in (*self._executors, self._housekeeper, self._listener):
-                if part:
+            for part in (*self._executors, self._housekeeper, self._listener, self._shared.environment.renewals):
+                if part and part.slot:
                     self._check_for_silence(part.slot, now)
 
     def _replace(self, index: int, work: Work) -> None:
@@ -155,8 +181,9 @@ class Supervisor:
         connection = executor.slot.connection
         if connection is not None:
             connection.sever()
-        if self._is_stopping or len(self._stuck) >= _MOST_STUCK or not executor.abandon(work):
+        if self._is_stopping or not executor.abandon(work):
             return
+        executor.slot.leave_pool()
         self.runtime.cancel(executor.job)
         self._stuck.append(executor)
         self._executors[index] = Executor(self._shared, partial(self._record_overrun, work))
@@ -190,7 +217,8 @@ class Supervisor:
             connection.sever(silent=True)
 
     def _shut_down(self) -> None:
-        self._is_stopping = self._shared.is_stopping = True
+        self._is_stopping = True
+        self._start_nothing_more()
         deadline = monotonic() + self._settings.stop_timeout
         self._shared.stopped.set()
         self._backlog.wake_all()

@@ -15,9 +15,10 @@ class Worker:
         self._supervisor = supervisor
 
     def run(self) -> None:
-        """Block until `stop()`. Raises at once if the set-up is wrong or the database cannot be reached."""
+        """Block until `stop()`. Raises if the set-up is wrong, and waits for a database that is out."""
         self._supervisor.start()
         self._supervisor.supervise()
+        self._supervisor.raise_if_failed()
 
     def stop(self) -> None:
         """Ask it to stop, from any thread or a signal handler, and return at once.
@@ -34,3 +35,4 @@ class Worker:
     def __exit__(self, *exception: object) -> None:
         self.stop()
         self._job.join()
+        self._supervisor.raise_if_failed()

@@ -30,7 +30,7 @@ class Housekeeper:
         self._lock = threading.Lock()
         self._announced: set[str] = set()
         self._quiet: dict[WatchedConnection, float] = {}
-        self._purge_at = self._sample_at = 0.0
+        self._purge_at = self._sample_at = self._asked_at = 0.0
         self._is_ending = False
         self.job = worker.runtime.spawn(self._run, "relayer-housekeeper")
 
@@ -75,6 +75,8 @@ class Housekeeper:
         with self._lock:
             announced, self._announced = self._announced, set()
             quiet, self._quiet = self._quiet, {}
+        if self.slot.connection and any(since > self._asked_at for since in quiet.values()):
+            self.slot.connection.sever()  # whatever silenced those may have silenced this one, so it asks on another
         for watched, since in quiet.items():
             self._check_on(watched, since)
         if returned := worker.backlog.take_returned():
@@ -89,7 +91,9 @@ class Housekeeper:
         if announced and database.dialect.can_notify:
             with self.slot.transaction() as connection:
                 database.dialect.notify(connection, announced)
-        if worker.is_stopping:
+        if not database.is_checked:  # it was out when the worker started
+            self._purge_at = self._sample_at = monotonic() + _PAUSE_SECONDS
+        elif worker.is_stopping:
             self._purge_at = monotonic() + _PURGE_SECONDS
         elif monotonic() >= self._purge_at:
             with self.slot.transaction() as connection:
@@ -108,6 +112,7 @@ class Housekeeper:
             return
         try:
             with self.slot.transaction() as connection:
+                self._asked_at = monotonic()
                 if dialect.is_working(connection, backend) or watched.waiting_since != since:
                     return
                 watched.sever(silent=True)

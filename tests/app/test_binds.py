@@ -189,7 +189,9 @@ def test_a_wrong_database_is_refused_with_the_fix_and_without_the_password(bind,
 def test_an_unreachable_database_raises_on_first_use_without_the_password(postgres_apps, caplog):
     app = postgres_apps(f"postgresql+psycopg://user:hunter2@127.0.0.1:{free_port()}/shop")
     pipeline = app.consumer("pings").handler(note).build()
-    for use in (lambda: deliver(pipeline, Ping()), app.run_until_idle, app.create_tables, app.worker().run):
+    with app.worker():
+        assert "keeps trying" in caplog.text
+    for use in (lambda: deliver(pipeline, Ping()), app.run_until_idle, app.create_tables):
         with pytest.raises(DatabaseUnavailableError, match=r"127\.0\.0\.1") as raised:
             use()
         assert "hunter2" not in "".join(traceback.format_exception(raised.value)) + caplog.text

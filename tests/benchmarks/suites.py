@@ -17,6 +17,7 @@ CONTENDERS = {
     "relayer_sagas, async psycopg": "product --mode psycopg --sagas 1000",
     "relayer_sagas, async asyncpg": "product --mode asyncpg --sagas 1000",
 }
+GROWING = ("held", "timeouts", "failing")
 MODES = {"default": CONTENDERS[DEFAULT], "batched": CONTENDERS[BATCHED]}
 
 
@@ -100,6 +101,10 @@ SUITES = {
     "concurrency": listing(
         {f"{count} at once": f"product --sagas 500 --delay 1 --concurrency {count}" for count in (4, 1, 8, 16)}
     ),
+    "growth": listing(
+        {f"{name}, {count:,}": f"growth {name} --count {count}" for name in GROWING for count in (500, 5000)}
+    ),
+    "memory": listing({f"batches of {size}": f"growth memory --count 200 --batch {size}" for size in (1, 128)}),
     "soak": listing({"ten minutes": "scenarios soak --seconds 600"}),
     "vacuum": listing({"a long transaction": "scenarios soak --seconds 300 --hold 3"}),
 }

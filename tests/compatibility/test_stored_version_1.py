@@ -7,6 +7,7 @@ import pytest
 from alembic.operations import Operations
 from alembic.runtime.migration import MigrationContext
 
+from relayer_sagas import ConfigurationError
 from relayer_sagas.migrations import migrate
 from relayer_sagas.storage.tables import SCHEMA_VERSION
 from tests.compatibility.version_1.travel import TENANT, Added, Basket, Booked, Trip, create_app, send
@@ -18,13 +19,18 @@ def mails():
     return []
 
 
-@pytest.fixture
-def app(url, mails):
+@pytest.fixture(params=["alembic", "create_tables"])
+def app(request, url, mails):
     engine = engine_for(url)
     run_script(url, (Path(__file__).parent / "version_1" / f"{engine.name}.sql").read_text(encoding="utf-8"))
-    with engine.begin() as connection, Operations.context(MigrationContext.configure(connection)):
-        migrate(1, SCHEMA_VERSION)
     with closing(create_app(url, mails)) as app:
+        with pytest.raises(ConfigurationError, match=f"from_version=1, to_version={SCHEMA_VERSION}"):
+            app.run_until_idle()
+        if request.param == "alembic":
+            with engine.begin() as connection, Operations.context(MigrationContext.configure(connection)):
+                migrate(1, SCHEMA_VERSION)
+        else:
+            app.create_tables()
         yield app
 
 

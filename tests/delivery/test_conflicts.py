@@ -47,11 +47,15 @@ def test_two_that_both_find_no_saga_make_one_and_both_apply(postgres_apps, saga)
 
     def meet(order, step, ctx):
         ctx.send(Pong(f"{order.count} on attempt {ctx.attempt}"))
-        if ctx.is_new:
-            both.wait()
+
+    class Meeting(saga):
+        def create(self, message, ctx):
+            # With a query of its own, the second waits for the first instead.
+            await_lock_waiter(app) if saga is CountingByQuery else both.wait()
+            return super().create(message, ctx)
 
     app = postgres_apps()
-    first, second = serve(app, saga(meet)), serve(postgres_apps(), saga(meet))
+    first, second = serve(app, Meeting(meet)), serve(postgres_apps(), Meeting(meet))
     assert together(lambda: deliver(first, Step(7)), lambda: deliver(second, Step(7))) == [Outcome.APPLIED] * 2
     app.run_until_idle()
     assert (app.sagas.get(Order, 7).count, notes(app)) == (2, ["1 on attempt 1", "2 on attempt 1"])

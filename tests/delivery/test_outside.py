@@ -25,7 +25,7 @@ from tests.delivery.shop import (
 from tests.support.apps import blocking, sleep
 
 
-def test_it_holds_no_connection_and_its_claim_lasts_the_time_limit(app):
+def test_it_holds_no_connection_and_its_claim_lasts_a_lease(app):
     seen = []
 
     def call(ping: Ping, ctx):
@@ -38,7 +38,7 @@ def test_it_holds_no_connection_and_its_claim_lasts_the_time_limit(app):
     app.post(Ping(), Ping(), id="1")
     app.run_until_idle()
     [(connections, claim)] = seen
-    assert connections == 0 and abs(claim - HOUR) < timedelta(minutes=1)
+    assert connections == 0 and timedelta(0) < claim <= timedelta(seconds=10)
     assert notes(app) == ["meanwhile", "ping", "pong"]
 
 

@@ -134,6 +134,9 @@ def test_one_trace_follows_a_saga_through_the_outbox_a_timer_and_its_compensatio
             else:
                 ctx.reject("overdue")
 
+        def compensate(self, order, message, ctx):
+            pass
+
     app.consumer("checkout").saga(Checkout()).build()
     app.consumer("end").handler(end).build()
     app.create_tables()

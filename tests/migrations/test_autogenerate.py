@@ -82,8 +82,8 @@ def test_a_revision_names_nothing_of_ours_but_migrate(environment, url):
     environment.metadata, environment.options = state.metadata, autogenerate()
     assert [line.strip() for line in environment.autogenerate().splitlines() if "relayer" in line] == [
         "import relayer_sagas.migrations",
-        "relayer_sagas.migrations.migrate(from_version=0, to_version=1)",
-        "relayer_sagas.migrations.migrate(from_version=1, to_version=0)",
+        "relayer_sagas.migrations.migrate(from_version=0, to_version=2)",
+        "relayer_sagas.migrations.migrate(from_version=2, to_version=0)",
     ]
     environment.upgrade()
     assert count_twice(url, state, tenant="acme") == 2

@@ -1,3 +1,5 @@
+import re
+
 from sqlalchemy import event
 
 from relayer_sagas import Envelope, Outcome, SagaRejected
@@ -59,8 +61,8 @@ def test_the_order_of_history_does_not_depend_on_the_clock(app, clock):
 def test_a_transition_reads_no_history(app):
     deliver, statements = serve(app, UndoableTrips()), []
     engine = getattr(app.engine, "sync_engine", app.engine)
+    deliver(Start())
     event.listen(engine, "before_cursor_execute", lambda *arguments: statements.append(arguments[2]))
-    deliver(Start(), "hotel")
+    deliver("hotel")
 
-    assert any("INSERT INTO relayer_history" in statement for statement in statements)
-    assert not any("FROM relayer_history" in statement for statement in statements)
+    assert re.findall(r"(INTO|FROM) \S*relayer_history", " ".join(statements)) == ["INTO"]

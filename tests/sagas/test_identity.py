@@ -1,138 +1,195 @@
-"""What makes a saga one saga: its key, however it is spelled, and the columns that the library keeps."""
+"""Which saga a message starts, and that a new one is new."""
 
-from uuid import UUID
+from dataclasses import dataclass
+from datetime import timedelta
 
 import pytest
-from pydantic import BaseModel
-from sqlalchemy import JSON, String, TypeDecorator, Uuid
+from sqlalchemy import String, TypeDecorator, select
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-from relayer_sagas import ConfigurationError, Relayer, Saga, SagaDocument, SagaState, SagaStatus, message
-from tests.sagas.test_tenants import Tour
-from tests.sagas.trips import MINUTE, Alarm, Logging, Start, Trip, Trips, error_of, no_retry, serve
-
-ID = "0b7e3c52-9a41-4d6f-8c3b-5f2a1e9d7c60"
+from relayer_sagas import Envelope, Outcome, Saga, SagaState, message
+from tests.delivery.shop import dead_letter, make_due, outbox
+from tests.support.apps import Barrier, together
 
 
 class Base(DeclarativeBase):
-    log: Mapped[list[str]] = mapped_column(JSON, default=list)
+    pass
 
 
-class ByUuid(SagaState, Base):
-    __tablename__ = "by_uuid"
-    id: Mapped[UUID] = mapped_column(primary_key=True)
-
-
-class ByUuidText(SagaState, Base):
-    __tablename__ = "by_uuid_text"
-    id: Mapped[str] = mapped_column(Uuid(as_uuid=False), primary_key=True)
-
-
-class Lowered(TypeDecorator):
-    impl = String
-    cache_ok = True
+class Upper(TypeDecorator):
+    impl, cache_ok = String, True
 
     def process_bind_param(self, value, dialect):
-        return value.lower()
+        return value.upper()
 
 
-class ByEmail(SagaState, Base):
-    __tablename__ = "by_email"
-    id: Mapped[str] = mapped_column(Lowered, primary_key=True)
+class Loan(SagaState, Base):
+    __tablename__ = "loans"
+    id: Mapped[str] = mapped_column(primary_key=True)
+    log: Mapped[str] = mapped_column(default="")
 
 
-class Seat(SagaState, Base):
-    __tablename__ = "seats"
-    flight: Mapped[str] = mapped_column(primary_key=True)
-    row: Mapped[int] = mapped_column(primary_key=True)
+class Shelf(SagaState, Base):
+    __tablename__ = "shelves"
+    id: Mapped[str] = mapped_column(Upper, primary_key=True)
+    log: Mapped[str] = mapped_column(default="")
 
 
-class Diary(SagaDocument, name="diary"):
-    id: object = None
-    log: list[str] = []  # noqa: RUF012
+class Claim(SagaState, Base):
+    __tablename__ = "claims"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    book: Mapped[str]
+    log: Mapped[str] = mapped_column(default="")
 
 
-@message("identity.order", key="id")
-class Order(BaseModel):
-    id: int | str
-    name: str
+@message("library.did", key="book")
+@dataclass
+class Did:
+    book: str
+    what: str
 
 
-@message("identity.booked", key=("flight", "row"))
-class Booked(BaseModel):
-    flight: str
-    row: int | str
-    name: str
+@message("library.noted", key="book")
+@dataclass
+class Noted:
+    book: str
 
 
-@pytest.mark.parametrize(
-    ("state", "stored", "spellings"),
-    [
-        (Trip, 7, [7, "7", "007"]),
-        (ByUuid, UUID(ID), [ID, ID.upper(), ID.replace("-", "")]),
-        (ByUuidText, ID, [ID.upper(), ID, ID.replace("-", "")]),
-        (ByEmail, "ada@example.com", ["ada@example.com", "Ada@Example.com", "ADA@example.com"]),
-        (Diary, None, [7, "7", 7]),
-        (Diary, None, [ID, ID.upper(), ID]),
-    ],
-    ids=["integer", "uuid", "uuid as text", "the column's own rule", "document", "document by uuid"],
-)
-@pytest.mark.parametrize("api", ["sync"])
-def test_spellings_of_a_key_share_one_saga_one_history_and_one_set_of_timers(app, clock, state, stored, spellings):
-    class Spelled(Logging, Saga[state, Order | Alarm]):
+class Lending(Saga[Loan, Did]):
+    def create(self, message, ctx):
+        return Loan(id=message.book)
+
+    def transition(self, loan, message, ctx):
+        loan.log += f"+{message.what} "
+        if message.what.startswith("lend"):
+            ctx.set_timeout(message.what, Did(message.book, f"due-{message.what}"), after=timedelta(days=1))
+        if message.what == "lose":
+            ctx.reject("lost")
+
+
+class Undoing(Lending):
+    broken = ""
+
+    def compensate(self, loan, message, ctx):
+        if message.what == self.broken:
+            ctx.dead_letter("broken")
+        loan.log += f"-{message.what} "
+
+
+def do(app, *whats):
+    for what in whats:
+        app.post(Did("a", what))
+        app.run_until_idle()
+
+
+def serve(app, saga, size=1):
+    pipeline = app.consumer("library").saga(saga).retry([]).batch(size).build()
+    app.create_tables()
+    return pipeline
+
+
+@pytest.mark.parametrize("size", [1, 8])
+def test_a_key_that_starts_again_has_none_of_the_old_runs_timers_or_history(app, size):
+    serve(app, Undoing(), size)
+    do(app, "lend", "lend-more", "read")
+    app.execute("DELETE FROM loans")
+    app.post(Did("a", "lend"), Did("b", "read"))
+    app.run_until_idle()
+    assert ([row.timeout for row in outbox(app)], app.scalars("SELECT name FROM relayer_timeouts")) == (["lend"],) * 2
+    make_due(app)
+    do(app, "lose")
+    assert app.sagas.get(Loan, "a").log == "+lend +due-lend +lose -lose -due-lend -lend "
+
+
+def test_a_key_that_starts_again_is_not_undone_by_the_old_runs_compensation(app):
+    saga = Undoing()
+    saga.broken = "read"
+    serve(app, saga)
+    do(app, "read", "lose")
+    assert dead_letter(app).error.startswith("broken")
+    app.execute("DELETE FROM loans")
+    do(app, "browse")
+    assert (app.dead_letters.find(), [each.message.what for each in app.sagas.history(Loan, "a")]) == ([], ["browse"])
+
+
+def test_a_start_under_another_key_than_its_messages_fails_naming_both(app):
+    class Shouting(Lending):
         def create(self, message, ctx):
-            return state(id=stored)
+            return Loan(id=message.book.upper())
 
-    names = ["set pay 10", "set pay 20", "set ship 30"]
-    serve(app, Spelled(), no_retry)(*(Order(id=key, name=name) for key, name in zip(spellings, names, strict=True)))
-    clock.advance(app, MINUTE)
-
-    for key in spellings:
-        assert app.sagas.get(state, key).log == [*names, "pay after 20", "ship after 30"]
-        assert len(app.sagas.history(state, key)) == 5
+    serve(app, Shouting())
+    do(app, "read")
+    assert "the key 'A', but its message has the key 'a'" in dead_letter(app).error
+    assert app.scalars(select(Loan)) == []
 
 
-def test_a_composite_key_is_a_tuple(app):
-    class Seats(Logging, Saga[Seat, Booked]):
+def test_a_start_may_spell_its_key_another_way_if_the_column_takes_both_as_one(app):
+    class Shelving(Saga[Shelf, Did]):
         def create(self, message, ctx):
-            return Seat(flight=message.flight, row=message.row)
+            return Shelf(id=message.book.upper())
 
-    serve(app, Seats())(Booked(flight="a", row=1, name="hold"), Booked(flight="a", row="01", name="pay"))
-    assert [entry.message.name for entry in app.sagas.history(Seat, ("a", 1))] == ["hold", "pay"]
+        def transition(self, shelf, message, ctx):
+            shelf.log += message.what
 
-
-@pytest.mark.parametrize(
-    ("state", "kind", "text"),
-    [
-        (Seat, Order, r"key of Order is \(id\), but the primary key of Seat is \(flight, row\)"),
-        (Trip, Booked, r"key of Booked is \(flight, row\), but the primary key of Trip is \(id\)"),
-        (Tour, Booked, "Leave tenant_id out"),
-    ],
-)
-def test_a_key_with_the_wrong_number_of_fields_is_refused_unless_load_is_overridden(state, kind, text):
-    class Mismatched(Logging, Saga[state, kind | Alarm]):
-        pass
-
-    class Searching(Mismatched):
-        def load(self, message, ctx):
-            return None
-
-    app = Relayer("sqlite://")
-    with pytest.raises(ConfigurationError, match=text):
-        app.consumer("trips").saga(Mismatched()).build()
-    app.consumer("trips").saga(Searching()).build()
+    serve(app, Shelving())
+    do(app, "x", "y")
+    assert app.scalars(select(Shelf.log)) == ["xy"]
 
 
-@pytest.mark.parametrize(
-    ("name", "value", "cause"),
-    [("id", 2, "primary key was changed"), ("saga_status", SagaStatus.COMPENSATING, "saga_status was assigned")],
-)
-def test_a_transition_cannot_assign_the_key_or_the_status(app, name, value, cause):
-    class Meddling(Trips):
-        def transition(self, trip, message, ctx):
-            if not ctx.is_new:
-                setattr(trip, name, value)
+class Claiming(Saga[Claim, Did]):
+    def __init__(self, after_looking=lambda: None):
+        self.after_looking = after_looking
 
-    serve(app, Meddling(), no_retry)(Start(), "meddle")
-    assert cause in error_of(app)
-    assert app.sagas.get(Trip, 1).saga_version == 1
+    def load(self, message, ctx):
+        found = ctx.session.scalars(select(Claim).where(Claim.book == message.book)).one_or_none()
+        self.after_looking()
+        return found
+
+    def create(self, message, ctx):
+        ctx.set_timeout("answer", Did(message.book, "!"), after=timedelta(days=1))
+        return Claim(book=message.book)
+
+    def transition(self, claim, message, ctx):
+        claim.log += message.what
+
+
+def test_a_saga_whose_key_the_database_makes_starts_and_gets_its_timeout(app):
+    serve(app, Claiming())
+    do(app, "x", "y")
+    make_due(app)
+    app.run_until_idle()
+    assert app.sagas.get(Claim, 1).log == "xy!"
+
+
+def test_starts_at_once_by_a_column_that_is_not_unique_make_one_saga(postgres_apps):
+    all_have_looked, apps = Barrier(4), [postgres_apps() for _ in range(4)]
+
+    def start(app):
+        waits = [all_have_looked.wait]
+        pipeline = serve(app, Claiming(lambda: waits and waits.pop()()))
+        return lambda: pipeline.deliver(Envelope.of(Did("a", "x")))
+
+    assert together(*map(start, apps)) == [Outcome.APPLIED] * 4
+    assert apps[0].scalars(select(Claim.log)) == ["xxxx"]
+
+
+def test_a_saga_with_nothing_to_undo_is_rejected_in_one_delivery(app):
+    serve(app, Lending(), 64)
+    app.post(*[Did("a", "read")] * 50)
+    app.run_until_idle()
+    assert app.sagas.reject(Loan, "a", "why not")
+    assert (app.run_until_idle(), app.sagas.get(Loan, "a").saga_status) == (1, "rejected")
+
+
+def test_only_the_messages_of_a_class_that_compensates_are_delivered_again(app):
+    class Noting(Saga[Loan, Noted]):
+        def transition(self, loan, message, ctx):
+            pass
+
+    app.consumer("notes").saga(Noting()).build()
+    serve(app, Undoing())
+    do(app, "read")
+    app.post(Noted("a"), Noted("a"))
+    app.run_until_idle()
+    app.sagas.reject(Loan, "a", "why not")
+    assert (app.run_until_idle(), app.sagas.get(Loan, "a").log) == (2, "+read -read ")

@@ -306,7 +306,7 @@ def test_a_completion_has_three_attempts(postgres_app, postgres_url, conflicts, 
 
     @event.listens_for(getattr(app.engine, "sync_engine", app.engine), "before_cursor_execute")
     def get_there_first(connection, cursor, statement, *rest):
-        if "UPDATE relayer_documents" in statement:
+        if "UPDATE public.relayer_documents" in statement:
             writes.append(statement)
             if len(writes) <= conflicts:
                 with connect(postgres_url) as other:

@@ -225,3 +225,9 @@ def test_a_value_put_straight_into_an_object_is_made_mutable():
     basket.__dict__["tags"] = []
     compat.coerce_mutables(inspect(basket), ["tags"])
     assert type(basket.tags) is Tags
+
+
+def test_a_sessions_connections_are_known_without_asking_for_one(engine):
+    with Session(engine) as session, session.begin():
+        assert compat.connections_of(session) == set()
+        assert {session.connection()} == compat.connections_of(session)

@@ -191,7 +191,12 @@ def test_history_is_walked_backwards_within_one_saga(store):
     found, before = [], history.LAST_SEQUENCE
     with store.slot.transaction(write=False) as connection:
         while each := history.newest(
-            store.tables, connection, "s", "message", ["applied"], store.dialect.history_before("s", before)
+            store.tables,
+            connection,
+            "s",
+            "message",
+            ["applied"],
+            store.dialect.history_before(store.tables, "s", before),
         ):
             found.append((each.envelope.id, each.sent, each.recorded_at))
             before = each.seq

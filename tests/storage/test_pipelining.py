@@ -126,7 +126,7 @@ def test_a_state_and_a_new_row_are_two_round_trips(app, proxy, account):
         before = proxy.round_trips
         tills.deliver(Envelope.of(Act(account=1 if account == 1 else number, do="enter")))
         trips.append(proxy.round_trips - before)
-    assert min(trips) == 2 + 3  # and a notification, in a transaction of its own, since no worker runs here
+    assert min(trips) == 2 + 4  # and a notification, in a transaction of its own, since no worker runs here
     assert [each.id for each in entries] == app.scalars(select(Entry.id).order_by(Entry.id))
 
 

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from relayer_sagas.base import interruptions
 from relayer_sagas.base.errors import DecodeError, GivenUpError, SagaNotFoundError
 from relayer_sagas.base.outcomes import Action, Outcome
+from relayer_sagas.delivery.failure.text import summary
 from relayer_sagas.storage.records import QueuedMessage
 
 CONFLICT_BUDGET = 10
@@ -50,17 +51,23 @@ class FailurePolicy:
             case interruptions.Discard():
                 return Verdict(Outcome.DISCARDED, error)
             case interruptions.DeadLetterRequested():
-                return Verdict(Outcome.DEAD_LETTERED, error.__cause__ or _given_up(str(error), error))
+                return Verdict(Outcome.DEAD_LETTERED, error.__cause__ or _given_up(summary(error), error))
             case interruptions.Retry():
-                return self._retry(_given_up(str(error), error), row, now, error.after)
+                return self._retry(_given_up(summary(error), error), row, now, error.after)
             case interruptions.Postpone():
                 return self._hold(error, row, now)
             case SagaNotFoundError() if self.holds_early and not self._has_own_rule(SagaNotFoundError):
                 return self._hold(error, row, now)
             case DecodeError():
                 return Verdict(Outcome.DEAD_LETTERED, error)
-        action = next((action for kinds, action in self.rules if isinstance(error, kinds)), Action.RETRY)
-        return self._act(action, error, row, now)
+        return self._act(self._action_for(error) or Action.RETRY, error, row, now)
+
+    def _action_for(self, error: BaseException) -> Action | None:
+        action = next((action for kinds, action in self.rules if _matches(error, kinds)), None)
+        if action is None and isinstance(error, BaseExceptionGroup):
+            actions = set(map(self._action_for, error.exceptions))  # its members may match different rules that agree
+            return actions.pop() if len(actions) == 1 else None
+        return action
 
     def _has_own_rule(self, kind: type[BaseException]) -> bool:
         return any(kind in kinds for kinds, _ in self.rules)
@@ -91,6 +98,12 @@ def too_many_deaths(row: QueuedMessage, doing: str) -> interruptions.DeadLetterR
     if (row.starts or 0) < DEATHS_ALLOWED:
         return None
     return interruptions.DeadLetterRequested(f"Its worker died or stalled {row.starts} times while {doing} it.")
+
+
+def _matches(error: BaseException, kinds: tuple[type[BaseException], ...]) -> bool:
+    if isinstance(error, kinds):
+        return True
+    return isinstance(error, BaseExceptionGroup) and all(_matches(each, kinds) for each in error.exceptions)
 
 
 def _given_up(text: str, interruption: BaseException) -> GivenUpError:

@@ -1,9 +1,13 @@
 """Carrying out a verdict on a stored row, and saying so in the log."""
 
 import logging
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
+from functools import partial
 
 from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
 
 from relayer_sagas.base.interruptions import Obsolete
 from relayer_sagas.base.outcomes import Outcome
@@ -11,20 +15,22 @@ from relayer_sagas.delivery.failure.policy import Verdict
 from relayer_sagas.delivery.failure.text import for_log, report, summary
 from relayer_sagas.storage.dialect import Dialect
 from relayer_sagas.storage.queue import dead_letters, outbox
-from relayer_sagas.storage.records import QueuedMessage
+from relayer_sagas.storage.records import QueuedMessage, storable
 
 logger = logging.getLogger("relayer_sagas")
+
+_LONGEST_NAME = 100  # it is part of an index
 
 
 def record(dialect: Dialect, connection: Connection, row: QueuedMessage, verdict: Verdict, now: datetime) -> bool:
     """For a row that the caller has locked. Returns whether it has left its order group, which must then advance."""
     tables, error = dialect.tables, verdict.error
     if verdict.at and verdict.outcome is Outcome.RETRYING:
-        outbox.retry(tables, connection, row, verdict.at, summary(error))
+        _write_texts(connection, partial(outbox.retry, tables, connection, row, verdict.at), summary(error))
         return False
     if verdict.outcome is Outcome.DEAD_LETTERED:
-        [taken] = dialect.take(connection, tables.outbox, tables.outbox.c.seq == row.seq, [tables.outbox.c.created_at])
-        dead_letters.add(tables, connection, row, taken.created_at, now, type(error).__name__, report(error))
+        name = storable(type(error).__name__, _LONGEST_NAME)
+        _write_texts(connection, partial(dead_letters.add, tables, connection, row, now), name, report(error))
         return False
     if verdict.at:
         outbox.hold(tables, connection, row, row.held_since or now, verdict.at)
@@ -32,6 +38,14 @@ def record(dialect: Dialect, connection: Connection, row: QueuedMessage, verdict
         outbox.remove(tables, connection, row)
         dialect.finish_identity(connection, row, now)
     return True
+
+
+def _write_texts(connection: Connection, write: Callable[..., None], *texts: str) -> None:
+    """A database whose encoding lacks one of their characters gets them with escapes."""
+    if not all(text.isascii() for text in texts):
+        with suppress(UnicodeError, DBAPIError), connection.begin_nested():
+            return write(*texts)
+    return write(*(text.encode("ascii", "backslashreplace").decode() for text in texts))
 
 
 def log(row: QueuedMessage, verdict: Verdict, now: datetime) -> None:

@@ -1,5 +1,7 @@
 """Sending inside the application's own transaction."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,12 @@ def connection_of(session: Session, database: Database) -> Connection:
     return connection
 
 
+def require_outbox(database: Database, connection: Connection) -> None:
+    if not (database.has_outbox or database.is_checked):
+        schema.check(database, connection)
+        database.has_outbox = True
+
+
 def buffer(database: Database, signals: Signals, session: Session, effects: list[Effect]) -> None:
     if unit := unit_of(session, database):
         unit.add(effects)
@@ -57,6 +65,7 @@ class _Sends:
         self._due: set[str] = set()
         self._is_listening = False
         self._guard: CommitGuard | None = None
+        self._followed: dict[Connection, Callable[..., None]] = {}
 
     def add(self, session: Session, effects: list[Effect]) -> None:
         # As session.add() does; without a transaction, rollback() and close() would pass unnoticed.
@@ -83,7 +92,13 @@ class _Sends:
                 self._guard = CommitGuard(session, session.bind, self._effects)
         if self._guard:
             self._guard.arm()
+        for connection in compat.connections_of(session) - self._followed.keys():
+            self._followed[connection] = listener = partial(self._before_statement, len(self._effects))
+            event.listen(connection, "before_cursor_execute", listener)
         self._effects.extend(effects)
+
+    def _before_statement(self, earliest: int, connection: Connection, cursor: object, sql: str, *rest: object) -> None:
+        self._effects.follow_sql(sql, earliest)
 
     def _before_commit(self, session: Session) -> None:
         if self._effects and is_committing(session.get_transaction()):  # it is also called for a savepoint
@@ -93,9 +108,7 @@ class _Sends:
     def _write(self, session: Session) -> None:
         database, effects = self._database, self._effects[:]
         connection, dialect = connection_of(session, database), database.dialect
-        if not database.has_outbox:
-            schema.check(database, connection)
-            database.has_outbox = True
+        require_outbox(database, connection)
         # PostgreSQL cannot prepare a transaction that has notified.
         self._due |= dialect.write(connection, write_set(effects), dialect.given_time(), notify=not session.twophase)
         # Only now: after an error here the session may be committed again, and must not be without them.
@@ -109,7 +122,10 @@ class _Sends:
 
     def _after_end(self, session: Session, transaction: SessionTransaction) -> None:
         if transaction.parent is None:
-            self._written, self._due = [], set()
+            self._written, self._due, self._effects.savepoints = [], set(), {}
+            while self._followed:
+                connection, listener = self._followed.popitem()
+                event.remove(connection, "before_cursor_execute", listener)
 
 
 def _bind_arguments(session: Session, database: Database) -> dict[str, Any]:

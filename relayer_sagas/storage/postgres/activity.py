@@ -28,9 +28,13 @@ _OLDEST_HOLDER = text("""
 
 
 def is_working(connection: Connection, backend: Backend) -> bool:
-    """Whether the server is running a statement for that transaction, or waiting on a lock for it."""
-    query = text(f"SELECT state = 'active' {_SAME_TRANSACTION}")
-    return bool(connection.scalar(query, {"pid": backend.pid, "started": backend.began}))
+    """Whether the server is running a statement for that transaction, or waiting on a lock for it, or will not say."""
+    connection.execute(text("SET LOCAL ROLE NONE"))  # a session belongs to its login, and another role may not see it
+    query = text("SELECT state, xact_start = :started AS is_same FROM pg_stat_activity WHERE pid = :pid")
+    record = connection.execute(query, {"pid": backend.pid, "started": backend.began}).first()
+    if record is None:
+        return False
+    return record.state in (None, "disabled") or (bool(record.is_same) and not record.state.startswith("idle"))
 
 
 def terminate(connection: Connection, backend: Backend) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import Executable, Select, column, select, text
 
 from relayer_sagas.storage.connection import Backend
+from relayer_sagas.storage.postgres.limits import against_silence
 from relayer_sagas.storage.records import Admission, QueuedMessage
 from relayer_sagas.storage.sql import as_json, ctes, statement
 from relayer_sagas.storage.tables import Tables
@@ -18,8 +19,8 @@ _SERVER_GRACE_MS = 1500
 _LONGEST_MS = 2**31 - 1 - _SERVER_GRACE_MS
 
 _NOW = "coalesce(CAST(:now AS timestamptz), now())"
-_SET_UP = """now() AS began, pg_backend_pid() AS pid,
-    set_config('statement_timeout', :limit, true), set_config('idle_in_transaction_session_timeout', :idle, true)"""
+_SET_UP = f"""now() AS began, pg_backend_pid() AS pid,
+    set_config('statement_timeout', :limit, true), {against_silence(":idle")}"""
 _RESULT = ("taken", "admitted", "began", "pid")
 
 LIMIT_TIME = text(f"SELECT {_SET_UP}")
@@ -79,4 +80,4 @@ def of_many(tables: Tables) -> Executable:
     SELECT ARRAY(SELECT seq FROM taken),
         ARRAY(SELECT seq FROM given WHERE ((id, scope) IN (SELECT message_id, scope FROM admitted)) IS TRUE),
         {_SET_UP}"""
-    return statement(tables, sql).columns(*map(column, _RESULT), column("limited"), column("idle"))
+    return statement(tables, sql).columns(*map(column, _RESULT), column("limited"), column("idle"), column("sent"))

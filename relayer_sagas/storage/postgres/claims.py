@@ -7,6 +7,7 @@ from time import monotonic
 from sqlalchemy import text
 
 from relayer_sagas.storage.connection import Transactions
+from relayer_sagas.storage.postgres import limits
 from relayer_sagas.storage.queue import claims
 from relayer_sagas.storage.records import Claimed, ClaimRequest
 from relayer_sagas.storage.sql import as_json
@@ -16,10 +17,9 @@ _REPLAN_SECONDS = 5.0
 
 # The outbox swings between empty and huge faster than its statistics, so the planner is left only the index.
 # A claim that a crash loses is simply made again, so it does not wait for the disk.
-_SET_UP = text("""SELECT statement_timestamp(),
+_SET_UP = text(f"""SELECT statement_timestamp(),
     set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
-    set_config('jit', 'off', true), set_config('synchronous_commit', 'off', true),
-    set_config('idle_in_transaction_session_timeout', '10s', true)""")
+    set_config('jit', 'off', true), set_config('synchronous_commit', 'off', true), {limits.OF_WRITING}""")
 
 # ARRAY() runs once whatever the plan; as a join, the limited query could run for each row.
 _CHOSEN = f"""seq = ANY (ARRAY(
@@ -35,9 +35,11 @@ _CHOSEN = f"""seq = ANY (ARRAY(
 def claim(
     tables: Tables, slot: Transactions, request: ClaimRequest, given_time: Callable[[], datetime | None]
 ) -> Claimed:
-    with slot.transaction() as connection:
+    with slot.transaction(sets_limits=True) as connection:
         server_time: datetime = connection.execute(_SET_UP).scalar_one()
         now = given_time() or server_time.astimezone(UTC)
+        if request.skip:
+            return claims.lock_and_claim(tables, connection, request, now)
         values = claims.values(request, now) | {"quotas": as_json(request.quotas), "limit": request.limit}
         records = connection.execute(claims.returning(tables, _CHOSEN), values).all()
         return claims.finish(tables, connection, records, request, now)

@@ -1,11 +1,12 @@
 """PostgreSQL: each step of a delivery as one statement, and notifications between processes."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-from sqlalchemy import URL, ColumnElement, Connection, Engine, func, select, tuple_
+from sqlalchemy import URL, BigInteger, ColumnElement, Connection, Engine, cast, func, select, tuple_
 from sqlalchemy import Row as Record
 from sqlalchemy.orm import Mapper, Session
 
@@ -19,7 +20,9 @@ from relayer_sagas.storage.postgres import (
     arrivals,
     claims,
     engines,
+    limits,
     merged_write,
+    names,
     notifications,
 )
 from relayer_sagas.storage.postgres.catalog import Catalog
@@ -37,6 +40,7 @@ from relayer_sagas.storage.records import (
     digest,
 )
 from relayer_sagas.storage.sql import as_json
+from relayer_sagas.storage.tables import Tables, tables_in
 from relayer_sagas.storage.types import UtcDateTime
 from relayer_sagas.storage.upserts import UpsertingDialect
 
@@ -44,6 +48,13 @@ _SERVER_TIME = select(func.statement_timestamp(type_=UtcDateTime))
 _CREATION_LOCK = 0x72656C61796572  # any number that other programs are unlikely to use
 _OUTAGE_STATES = ("53100", "53300", "57P0")  # disk or connections used up; the server going down or starting
 _DEADLOCK = "40P01"
+# libpq gives no SQLSTATE for a failure to connect. In another language, a refusal is waited for like an outage.
+_REFUSAL = re.compile(
+    r'authentication failed|no password supplied|pg_hba\.conf|(database|role) ".*" does not exist'
+    r"|no such (database|user)"
+    r"|permission denied for database|is not permitted to log in|invalid \w+ value|`sslmode` parameter"
+    r"|does not support SSL|rejected SSL upgrade|certificate verify failed|root certificate file"
+)
 
 
 class PostgresDialect(UpsertingDialect):
@@ -66,11 +77,20 @@ class PostgresDialect(UpsertingDialect):
     def lock_schema(self, connection: Connection) -> None:
         connection.execute(select(func.pg_advisory_xact_lock(_CREATION_LOCK)))
 
+    def locate_tables(self, connection: Connection) -> None:
+        if self.tables.schema is None:
+            schema = names.find_schema(connection, is_own=isinstance(connection, WatchedConnection))
+            self.tables = tables_in(schema) if schema else self.tables
+
+    def bound(self, connection: Connection, *, write: bool) -> None:
+        limits.bound(connection, write=write)
+
     def now(self, connection: Connection) -> datetime:
         return self.given_time() or connection.execute(_SERVER_TIME).scalar_one()
 
     def limit_time(self, connection: WatchedConnection, time_limit: float) -> datetime:
         record = connection.execute(admission.LIMIT_TIME, admission.limits(time_limit)).one()
+        connection.time_limit = time_limit
         return self._began(connection, Backend(record.pid, record.began), self.given_time())
 
     def admit(
@@ -99,14 +119,15 @@ class PostgresDialect(UpsertingDialect):
     def write_last(self, connection: Connection, work: WriteSet, now: datetime) -> set[str]:
         return self._write(connection, work, now, notify=False, commit=True)
 
-    def claim(self, slot: Transactions, request: ClaimRequest) -> Claimed:
-        return claims.claim(self.tables, slot, request, self.given_time)
-
     def refresh_plans(self, slot: Transactions) -> None:
         claims.refresh_plans(slot)
 
     def prefer_indexes(self, connection: Connection) -> None:
         connection.execute(arrivals.SET_UP)
+
+    def lock_creation(self, connection: Connection, name: str) -> None:
+        number = int(digest(self._channel, name)[:15], 16)
+        connection.execute(select(func.pg_advisory_xact_lock(cast(number, BigInteger))))
 
     def load_states(self, session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> Sequence[Any]:
         if (statement := arrays.load_by_keys(mapper)) is None:
@@ -136,6 +157,9 @@ class PostgresDialect(UpsertingDialect):
             return Fault.OUTAGE
         return Fault.CONFLICT if sqlstate(error) == _DEADLOCK or _is_outdated_plan(error) else super().classify(error)
 
+    def is_refusal(self, error: BaseException | None) -> bool:
+        return super().is_refusal(error) or _REFUSAL.search(str(error)) is not None
+
     def is_working(self, connection: Connection, backend: Backend) -> bool:
         return activity.is_working(connection, backend)
 
@@ -145,13 +169,16 @@ class PostgresDialect(UpsertingDialect):
     def contains(self, column: ColumnElement[str], text: str) -> ColumnElement[bool]:
         return func.strpos(column, text) > 0
 
-    def history_before(self, saga_id: str, seq: int) -> ColumnElement[bool]:
+    def history_before(self, tables: Tables, saga_id: str, seq: int) -> ColumnElement[bool]:
         # With `subject =`, a planner that expects a short history would read and sort all of a long one.
-        history = self.tables.history
+        history = tables.history
         return tuple_(history.c.subject, history.c.seq) < (saga_id, seq)
 
     def oldest_snapshot(self, connection: Connection) -> Record[Any] | None:
         return activity.oldest_snapshot(connection)
+
+    def _claim(self, slot: Transactions, request: ClaimRequest) -> Claimed:
+        return claims.claim(self.tables, slot, request, self.given_time)
 
     def _store_and_reserve(
         self, connection: Connection, rows: Collection[QueuedMessage], now: datetime

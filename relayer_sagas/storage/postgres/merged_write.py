@@ -28,14 +28,19 @@ def _among(part: str) -> str:
     return f"subject = ANY (ARRAY(SELECT jsonb_array_elements_text(parts -> '{part}') FROM relayer_given))"
 
 
-def _named(column: str, where: str = "") -> str:
-    pairs = f"SELECT of_saga, of_name FROM relayer_named {where}"
-    return f"subject = ANY (ARRAY(SELECT of_saga FROM relayer_named)) AND (subject, {column}) IN ({pairs})"
+def _named(table: str, key: str, name: str, *, where: str = "", locking: str = "OFFSET 0") -> str:
+    """One look in the index for each timeout, however many its saga has. Either ending keeps the planner to that."""
+    found = f"SELECT {key} FROM {table} WHERE subject = of_saga AND {name} = of_name {locking}"
+    return f"{key} = ANY (ARRAY(SELECT found.{key} FROM relayer_named, LATERAL ({found}) AS found {where}))"
+
+
+def _lockable(where: str) -> str:
+    """A claimed row may be running, and waiting for the state that this transaction holds. It finds out by itself."""
+    return f"ARRAY(SELECT seq FROM {{outbox}} WHERE {where} FOR UPDATE SKIP LOCKED)"
 
 
 def _unlocked(where: str) -> str:
-    """A claimed row may be running, and waiting for the state that this transaction holds. It finds out by itself."""
-    return f"seq = ANY (ARRAY(SELECT seq FROM {{outbox}} WHERE {where} FOR UPDATE SKIP LOCKED))"
+    return f"seq = ANY ({_lockable(where)})"
 
 
 def _delete_timers(where: str) -> str:
@@ -44,7 +49,20 @@ def _delete_timers(where: str) -> str:
 
 _GIVEN = """SELECT CAST(CAST(:relayer_parts AS text) AS jsonb) AS parts,
     coalesce(CAST(:relayer_now AS timestamptz), statement_timestamp()) AS now OFFSET 0"""
+_IS_SET_AGAIN = """coalesce((SELECT parts -> 'replaced' FROM relayer_given), '[]')
+    @> jsonb_build_array(jsonb_build_object('of_saga', subject, 'of_name', name))"""
+_IS_HELD = f"held_since IS NOT NULL AND claim IS NULL AND {_among('changed')}"
 _PARTS = {
+    # As `leftovers.remove`. One statement must not both delete a timeout's row and set it again.
+    "started": {
+        "relayer_old_history": f"DELETE FROM {{history}} WHERE {_among('started')}",
+        "relayer_old_timeouts": f"DELETE FROM {{timeouts}} WHERE {_among('started')} AND NOT {_IS_SET_AGAIN}",
+        "relayer_old_rows": f"""DELETE FROM {{outbox}} WHERE seq = ANY (
+            {_lockable(f"timeout IS NOT NULL AND {_among('started')}")}
+            || {_lockable(f"undo IS NOT NULL AND {_among('started')}")})""",
+        "relayer_old_letters": f"""DELETE FROM {{dead_letters}}
+            WHERE {_among("started")} AND (timeout IS NOT NULL OR undo IS NOT NULL)""",
+    },
     "ended": {
         "relayer_ended": f"DELETE FROM {{timeouts}} WHERE {_among('ended')}",
         "relayer_ended_timers": _delete_timers(_among("ended")),
@@ -52,15 +70,17 @@ _PARTS = {
     "replaced": {
         "relayer_named": """SELECT named.* FROM relayer_given,
             jsonb_to_recordset(parts -> 'replaced') AS named (of_saga text, of_name text, id text)""",
-        "relayer_old_timers": _delete_timers(_named("timeout")),
-        "relayer_cancelled": f"DELETE FROM {{timeouts}} WHERE {_named('name', 'WHERE id IS NULL')}",
+        "relayer_old_timers": "DELETE FROM {outbox} WHERE "
+        + _named("{outbox}", "seq", "timeout", locking="FOR UPDATE SKIP LOCKED"),
+        "relayer_cancelled": "DELETE FROM {timeouts} WHERE "
+        + _named("{timeouts}", "ctid", "name", where="WHERE id IS NULL"),
         "relayer_made_current": """INSERT INTO {timeouts} (subject, name, message_id)
             SELECT * FROM relayer_named WHERE id IS NOT NULL
             ON CONFLICT (subject, name) DO UPDATE SET message_id = excluded.message_id""",
     },
     "changed": {
         "relayer_woken": f"""UPDATE {{outbox}} SET due_at = (SELECT now FROM relayer_given)
-            WHERE {_unlocked("held_since IS NOT NULL AND claim IS NULL AND " + _among("changed"))} RETURNING consumer"""
+            WHERE {_unlocked(f"{_IS_HELD} AND due_at > (SELECT now FROM relayer_given)")} RETURNING consumer"""
     },
     "history": {
         "relayer_recorded": f"""INSERT INTO {{history}} ({", ".join(_HISTORY_COLUMNS)})
@@ -97,6 +117,7 @@ def parts_of(work: WriteSet) -> Parts:
             values.update(claim=row.claim, lease=row.lease)
         sends.append(values)
     parts: Parts = {
+        "started": work.started,
         "ended": work.ended,
         "replaced": replaced_timeouts(work),
         "changed": work.changed,

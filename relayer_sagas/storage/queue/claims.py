@@ -1,5 +1,6 @@
 """Claiming due outbox rows, fairly among consumers."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import cache
@@ -7,24 +8,42 @@ from itertools import zip_longest
 from operator import itemgetter
 from typing import Any
 
-from sqlalchemy import Connection, Executable, bindparam, or_, select
+from sqlalchemy import (
+    BindParameter,
+    ColumnElement,
+    Connection,
+    Executable,
+    Integer,
+    TextClause,
+    bindparam,
+    or_,
+    select,
+    tuple_,
+)
 from sqlalchemy import Row as Record
 
 from relayer_sagas.storage.queue import order_groups
 from relayer_sagas.storage.queue.outbox import new_claim
-from relayer_sagas.storage.records import Claimed, ClaimRequest, read_queued
+from relayer_sagas.storage.records import Claimed, ClaimRequest, Position, Skip, read_queued
 from relayer_sagas.storage.sql import columns, statement
 from relayer_sagas.storage.tables import QUEUED_COLUMNS, Tables
 from relayer_sagas.storage.types import UtcDateTime
 
 IS_DUE = "due_at <= :now AND (claimed_until IS NULL OR claimed_until <= :now)"
+_INSTANT = timedelta(microseconds=1)
 
 # A row that still bears a claim was with a worker that died or stalled, and may be why. Or that worker is alive,
 # and has just rolled back a slow attempt. So the row keeps its token, and is whoever's first acts on it.
 # `starts` is set first, for databases whose assignments see the ones before.
 _CLAIM = """UPDATE {outbox} SET starts = CASE WHEN claim IS NULL THEN starts ELSE coalesce(starts, 0) END,
     claim = coalesce(claim, :claim), claimed_until = :until"""
+
+# Rows are locked until the last of them has reached the worker, so only small bodies come with their claim.
+_SMALL = 2048
+_SIZE = "length(body) + coalesce(length(headers), 0)"
+_COMPUTED = {name: f"CASE WHEN {_SIZE} <= {_SMALL} THEN {name} END AS {name}" for name in ("body", "headers")}
 _RETURNED = (*QUEUED_COLUMNS, "due_at")
+_RETURNED_SQL = ", ".join([*(_COMPUTED.get(name, name) for name in _RETURNED), f"{_SIZE} AS size"])
 
 
 def values(request: ClaimRequest, now: datetime) -> dict[str, Any]:
@@ -37,38 +56,63 @@ def take_turns(request: ClaimRequest, due: Mapping[str, Sequence[int]]) -> list[
     return [seq for turn in turns for seq in turn if seq is not None][: request.limit]
 
 
-def lock_and_claim(
-    tables: Tables, connection: Connection, request: ClaimRequest, now: datetime
-) -> Sequence[Record[Any]]:
-    outbox = tables.outbox
-    is_due = (outbox.c.due_at <= now, or_(outbox.c.claimed_until.is_(None), outbox.c.claimed_until <= now))
+def lock_and_claim(tables: Tables, connection: Connection, request: ClaimRequest, now: datetime) -> Claimed:
+    outbox, skip = tables.outbox, request.skip
+    is_due = [outbox.c.due_at <= now, or_(outbox.c.claimed_until.is_(None), outbox.c.claimed_until <= now)]
+    if skip:
+        is_due += [or_(outbox.c.subject.is_(None), outbox.c.subject.not_in(skip.saga_ids)), *_after(tables, skip)]
     oldest = select(outbox.c.seq).where(*is_due).order_by(outbox.c.due_at, outbox.c.seq)
     oldest = oldest.with_for_update(skip_locked=True)
     due = {
         consumer: connection.scalars(oldest.where(outbox.c.consumer == consumer).limit(quota)).all()
         for consumer, quota in request.quotas.items()
     }
-    if not (seqs := take_turns(request, due)):
-        return []
-    claiming = statement(tables, f"{_CLAIM} WHERE seq IN :seqs")
-    claiming = claiming.bindparams(bindparam("seqs", expanding=True), bindparam("until", type_=UtcDateTime))
-    connection.execute(claiming, values(request, now) | {"seqs": seqs})
-    return connection.execute(select(*columns(outbox, _RETURNED)).where(outbox.c.seq.in_(seqs))).all()
+    records: Sequence[Record[Any]] = []
+    if seqs := take_turns(request, due):
+        chosen: BindParameter[Any] = bindparam("seqs", expanding=True)
+        claiming = statement(tables, f"{_CLAIM} WHERE seq IN :seqs")
+        claiming = claiming.bindparams(chosen, bindparam("until", type_=UtcDateTime))
+        connection.execute(claiming, values(request, now) | {"seqs": seqs})
+        reading = statement(tables, f"SELECT {_RETURNED_SQL} FROM {{outbox}} WHERE seq IN :seqs").bindparams(chosen)
+        records = connection.execute(_typed(tables, reading), {"seqs": seqs}).all()
+    looked_to = max(record.due_at for record in records) - _INSTANT if len(records) == request.limit else now
+    skipped_to = skip and _last_skipped(tables, connection, next(iter(request.quotas)), skip, looked_to)
+    return finish(tables, connection, records, request, now)._replace(skipped_to=skipped_to)
+
+
+def _after(tables: Tables, skip: Skip) -> list[ColumnElement[bool]]:
+    return [tuple_(tables.outbox.c.due_at, tables.outbox.c.seq) > skip.after] if skip.after else []
+
+
+def _last_skipped(
+    tables: Tables, connection: Connection, consumer: str, skip: Skip, until: datetime
+) -> Position | None:
+    outbox = tables.outbox
+    where = (outbox.c.consumer == consumer, outbox.c.due_at <= until, outbox.c.subject.in_(skip.saga_ids))
+    last = select(outbox.c.due_at, outbox.c.seq).where(*where, *_after(tables, skip))
+    record = connection.execute(last.order_by(outbox.c.due_at.desc(), outbox.c.seq.desc()).limit(1)).first()
+    return (record.due_at, record.seq) if record else skip.after
+
+
+def _typed(tables: Tables, sql: TextClause) -> Executable:
+    return sql.columns(size=Integer, **{column.name: column.type for column in columns(tables.outbox, _RETURNED)})
 
 
 @cache
 def returning(tables: Tables, chosen: str) -> Executable:
     """For a database with RETURNING: claim the rows that meet a condition, which mentions `:now`."""
-    claiming = statement(tables, f"{_CLAIM} WHERE {chosen} RETURNING {', '.join(_RETURNED)}")
+    claiming = statement(tables, f"{_CLAIM} WHERE {chosen} RETURNING {_RETURNED_SQL}")
     claiming = claiming.bindparams(bindparam("now", type_=UtcDateTime), bindparam("until", type_=UtcDateTime))
-    return claiming.columns(**{column.name: column.type for column in columns(tables.outbox, _RETURNED)})
+    return _typed(tables, claiming)
 
 
 def finish(
     tables: Tables, connection: Connection, records: Sequence[Record[Any]], request: ClaimRequest, now: datetime
 ) -> Claimed:
     """Read the claimed rows, and give back those that must wait for an earlier one of their order group."""
-    rows = list(map(read_queued, sorted((record._mapping for record in records), key=itemgetter("due_at", "seq"))))
-    for row in rows:
-        row.lease = request.lease
-    return Claimed(order_groups.keep_heads(tables, connection, rows, now), len(rows))
+    rows = []
+    for stored in sorted((record._mapping for record in records), key=itemgetter("due_at", "seq")):
+        has_body = stored["body"] is not None
+        rows.append(row := read_queued(stored if has_body else {**stored, "body": b""}))
+        row.lease, row.size, row.has_body = request.lease, stored["size"], has_body
+    return Claimed(order_groups.keep_heads(tables, connection, rows, now), Counter(row.consumer for row in rows))

@@ -15,18 +15,16 @@ from relayer_sagas.storage.types import UtcDateTime
 Conditions = Sequence[ColumnElement[bool]]
 
 
-def add(
-    tables: Tables,
-    connection: Connection,
-    row: QueuedMessage,
-    created_at: datetime,
-    now: datetime,
-    error_type: str,
-    error: str,
-) -> None:
-    """For a row that the caller has taken from the outbox after its last attempt."""
-    values = row.values() | {"seq": row.seq, "created_at": created_at, "failed_at": now, "attempts": row.attempts + 1}
-    connection.execute(insert(tables.dead_letters), values | {"error_type": error_type, "error": error})
+def add(tables: Tables, connection: Connection, row: QueuedMessage, now: datetime, error_type: str, error: str) -> None:
+    """Move a locked row here after its last attempt. Its body stays in the server."""
+    outbox, dead = tables.outbox, tables.dead_letters
+    given = {"subject": row.saga_id, "failed_at": now, "attempts": row.attempts + 1}
+    given |= {"error_type": error_type, "error": error}
+    kept = tuple(name for name in (*ADDRESSED_COLUMNS, "seq", "created_at") if name not in given)
+    values = (literal(value, dead.c[name].type) for name, value in given.items())
+    chosen = select(*columns(outbox, kept), *values).where(outbox.c.seq == row.seq)
+    connection.execute(insert(dead).from_select([*kept, *given], chosen))
+    connection.execute(delete(outbox).where(outbox.c.seq == row.seq))
 
 
 def find(

@@ -2,15 +2,17 @@
 
 import random
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Executable, bindparam, delete, insert, select, update
 
+from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.storage.records import QueuedMessage
 from relayer_sagas.storage.tables import Tables
 
+_PROBE_BYTES = 2**18
 _tokens = random.SystemRandom()  # an application may seed `random` the same in every process
 
 
@@ -52,6 +54,20 @@ def extend(tables: Tables, connection: Connection, row: QueuedMessage, until: da
     if is_mine:
         row.claim = claim
     return is_mine
+
+
+def prolong(tables: Tables, connection: Connection, seq: int | None, claim: int | None, until: datetime) -> None:
+    """Renew a claim under its own token, unless its row is locked, which keeps others away too."""
+    table, fence = tables.outbox, {"row_seq": seq, "row_claim": claim}
+    if connection.scalar(select(table.c.seq).where(*_fence(tables)).with_for_update(skip_locked=True), fence):
+        connection.execute(update(table).where(*_fence(tables)), fence | {"claimed_until": until})
+
+
+def try_writing(tables: Tables, connection: Connection) -> None:
+    """Store a row and take it back. It needs new pages, so a full disk refuses it as a read-only server does."""
+    row = QueuedMessage(Envelope(id="probe", type="relayer.probe", body=_tokens.randbytes(_PROBE_BYTES)), "")
+    store(tables, connection, row, datetime.now(UTC), None)
+    drop(tables, connection, row)
 
 
 def record_start(tables: Tables, connection: Connection, row: QueuedMessage, until: datetime) -> bool:

@@ -7,13 +7,14 @@ from typing import Any
 
 from sqlalchemy import Connection, Executable, bindparam, delete, insert, update
 
-from relayer_sagas.storage.queue import order_groups
+from relayer_sagas.storage.queue import leftovers, order_groups
 from relayer_sagas.storage.records import QueuedMessage, WriteSet
 from relayer_sagas.storage.tables import Tables
 
 
 def write(tables: Tables, connection: Connection, work: WriteSet, now: datetime) -> None:
     steps = _steps(tables)
+    leftovers.remove(tables, connection, work.started)
     if ended := [{"of_saga": saga_id} for saga_id in work.ended]:
         connection.execute(steps["end"], ended)
         connection.execute(steps["end_timers"], ended)
@@ -23,7 +24,7 @@ def write(tables: Tables, connection: Connection, work: WriteSet, now: datetime)
         if current := [values for values in replaced if values["id"]]:
             connection.execute(steps["make_current"], current)
     if work.changed:
-        connection.execute(steps["wake"], [{"of_saga": saga_id, "due_at": now} for saga_id in work.changed])
+        connection.execute(steps["wake"], [{"of_saga": saga_id, "now": now} for saga_id in work.changed])
     if work.history:
         connection.execute(steps["record"], [entry.values() for entry in work.history])
     if work.sends:
@@ -58,6 +59,7 @@ def _steps(tables: Tables) -> dict[str, Executable]:
     saga_id, name = bindparam("of_saga", type_=outbox.c.subject.type), bindparam("of_name", type_=outbox.c.key.type)
     timers = delete(outbox).where(outbox.c.subject == saga_id, outbox.c.timeout.is_not(None))
     current = delete(timeouts).where(timeouts.c.subject == saga_id)
+    now = bindparam("now", type_=outbox.c.due_at.type)
     held = (outbox.c.subject == saga_id, outbox.c.held_since.is_not(None), outbox.c.claim.is_(None))
     return {
         "end": current,
@@ -65,7 +67,8 @@ def _steps(tables: Tables) -> dict[str, Executable]:
         "cancel": current.where(timeouts.c.name == name),
         "cancel_timers": timers.where(outbox.c.timeout == name),
         "make_current": insert(timeouts).values(subject=saga_id, name=name, message_id=bindparam("id")),
-        "wake": update(outbox).where(*held),
+        # One that is already due stays as it is, or each change would rewrite them all.
+        "wake": update(outbox).where(*held, outbox.c.due_at > now).values(due_at=now),
         "record": insert(tables.history),
         "send": insert(outbox),
     }

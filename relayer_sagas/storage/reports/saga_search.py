@@ -6,7 +6,7 @@ from datetime import datetime
 from types import SimpleNamespace
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Select, delete, func, inspect, literal, select, tuple_
+from sqlalchemy import ColumnElement, Connection, Select, delete, func, literal, select, tuple_
 from sqlalchemy.orm import Mapper, Session, lazyload
 
 from relayer_sagas.storage.records import Entry, Identity, read_entry
@@ -77,15 +77,6 @@ class Selection:
 
     def _where(self, condition: ColumnElement[bool]) -> "Selection":
         return replace(self, conditions=(*self.conditions, condition))
-
-
-def missing_columns(connection: Connection, table: Any) -> list[str] | None:
-    """The table's columns that the database lacks; None if it lacks the table."""
-    inspector, schema = inspect(connection), connection.schema_for_object(table)
-    if not inspector.has_table(table.name, schema):
-        return None
-    stored = {column["name"] for column in inspector.get_columns(table.name, schema)}
-    return [column.name for column in table.columns if column.name not in stored and not column.system]
 
 
 def count_other_documents(

@@ -22,7 +22,7 @@ def claim(tables: Tables, slot: Transactions, request: ClaimRequest, clock: Call
         for record in connection.execute(_find_due(tables), values):
             due[record.consumer].append(record.seq)
     if not (seqs := claims.take_turns(request, due)):
-        return Claimed([], 0)
+        return Claimed([], {})
     with slot.transaction() as connection:
         now = clock()
         claiming = claims.returning(tables, f"seq IN (SELECT value FROM json_each(:seqs)) AND {claims.IS_DUE}")

@@ -11,6 +11,7 @@ from sqlalchemy import URL, ColumnElement, Connection, Engine, func
 from sqlalchemy import text as sql_text
 from sqlalchemy.orm import Mapper, Session
 
+from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.storage.connection import Fault, Transactions
 from relayer_sagas.storage.dialect import Finish
 from relayer_sagas.storage.queue import publications
@@ -21,6 +22,7 @@ from relayer_sagas.storage.upserts import UpsertingDialect
 
 _OUTAGE_CODES = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 _UNIQUE_CODES = (sqlite3.SQLITE_CONSTRAINT_PRIMARYKEY, sqlite3.SQLITE_CONSTRAINT_UNIQUE)
+_OLDEST = (3, 35)  # for RETURNING
 _LONGEST_GLOB = 10_000  # characters; SQLite refuses a pattern of over 50,000 bytes
 _FACTS = sql_text("""SELECT
     EXISTS (SELECT 1 FROM sqlite_master, json_each(:names) AS given
@@ -40,6 +42,17 @@ class SqliteDialect(UpsertingDialect):
     def prepare_connection(self, connection: Connection) -> None:
         """Its one level of isolation is serial."""
 
+    def check_server(self, connection: Connection) -> None:
+        version = connection.dialect.server_version_info or _OLDEST
+        if version < _OLDEST:
+            raise ConfigurationError(
+                f"This Python has SQLite {'.'.join(map(str, version))}, and delivering needs 3.35 or later. "
+                "Upgrade SQLite or Python, or use PostgreSQL."
+            )
+
+    def is_refusal(self, error: BaseException | None) -> bool:
+        return self.classify(error) is not Fault.OUTAGE
+
     def begin_writing(self, connection: Connection) -> None:
         engines.begin_immediate(connection)
 
@@ -49,9 +62,6 @@ class SqliteDialect(UpsertingDialect):
     def given_time(self) -> datetime:
         """`CURRENT_TIMESTAMP` moves in whole seconds."""
         return self.clock() if self.clock else datetime.now(UTC)
-
-    def claim(self, slot: Transactions, request: ClaimRequest) -> Claimed:
-        return claims.claim(self.tables, slot, request, self.given_time)
 
     @contextmanager
     def hold_for_publish(
@@ -66,6 +76,9 @@ class SqliteDialect(UpsertingDialect):
 
     def lock_states(self, session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> None:
         """`begin_writing` has locked everything."""
+
+    def lock_creation(self, connection: Connection, name: str) -> None:
+        """Likewise."""
 
     def facts_of(self, connection: Connection, tables: Collection[str]) -> TableFacts:
         record = connection.execute(_FACTS, {"names": as_json(list(tables))}).one()
@@ -85,3 +98,8 @@ class SqliteDialect(UpsertingDialect):
             return func.instr(column, text) > 0
         # Over twice as fast as instr(), and unlike LIKE it minds case.
         return column.bool_op("GLOB")("*" + re.sub(r"[*?\[]", r"[\g<0>]", text) + "*")
+
+    def _claim(self, slot: Transactions, request: ClaimRequest) -> Claimed:
+        if request.skip:
+            return super()._claim(slot, request)
+        return claims.claim(self.tables, slot, request, self.given_time)

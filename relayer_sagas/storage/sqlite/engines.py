@@ -1,5 +1,6 @@
 """An engine on SQLite that is set up for this library."""
 
+import os
 import shutil
 import sqlite3
 import tempfile
@@ -23,7 +24,7 @@ def make_engine(url: URL, *, is_async: bool) -> Engine:
         url = url.set(database=str(Path(folder, "memory.db")), query={})
     engine = engines.create(url, {"timeout": BUSY_SECONDS}, is_async=is_async)
     if folder:
-        weakref.finalize(engine, shutil.rmtree, folder, ignore_errors=True)
+        weakref.finalize(engine, _remove, folder, os.getpid())
 
     @event.listens_for(engine, "connect")
     def set_pragmas(dbapi_connection: Any, record: Any) -> None:
@@ -45,6 +46,11 @@ def begin_immediate(connection: Connection) -> None:
     """Take the write lock now. A transaction that reads first fails at once if another has written since."""
     if not connection.connection.driver_connection.in_transaction:  # type: ignore[union-attr]
         connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # not as a forked child exits
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _switch_to_wal(cursor: Any) -> None:

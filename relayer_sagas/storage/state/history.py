@@ -23,10 +23,16 @@ def newest(
     role: str,
     outcomes: Collection[str],
     earlier: ColumnElement[bool],
+    passed_over: Collection[tuple[str, str]] = (),
 ) -> Entry | None:
-    """The last such entry of those that `Dialect.history_before` gave. It walks the index back to the saga's edge."""
+    """The last such entry of those that `Dialect.history_before` gave. It walks the index back to the saga's edge.
+
+    `passed_over` holds pairs of a consumer and a type of message.
+    """
     history = tables.history
-    ends_walk = or_(history.c.subject != saga_id, and_(history.c.role == role, history.c.outcome.in_(outcomes)))
+    others = (or_(history.c.consumer != consumer, history.c.type != kind) for consumer, kind in passed_over)
+    is_wanted = and_(history.c.role == role, history.c.outcome.in_(outcomes), *others)
+    ends_walk = or_(history.c.subject != saga_id, is_wanted)
     query = select(history).where(earlier, ends_walk).order_by(history.c.subject.desc(), history.c.seq.desc())
     record = connection.execute(query.limit(1)).first()
     return read_entry(record._mapping) if record and record.subject == saga_id else None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, Executable, bindparam, literal_column, select, tuple_
+from sqlalchemy import ColumnElement, Connection, Executable, bindparam, inspect, literal_column, select, tuple_
 from sqlalchemy.orm import Mapper, Session
 
 from relayer_sagas.storage.records import Identity
@@ -56,3 +56,12 @@ def _load(mapper: Mapper[Any]) -> Executable:
 def _lock(mapper: Mapper[Any]) -> Executable:
     # FOR NO KEY UPDATE is what an UPDATE takes; it does not wait for those who only insert a child row.
     return select(literal_column("1")).where(*is_identified(mapper)).with_for_update(key_share=True)
+
+
+def missing_columns(connection: Connection, table: Any) -> list[str] | None:
+    """The table's columns that the database lacks; None if it lacks the table. SQLite's names ignore case."""
+    inspector, schema = inspect(connection), connection.schema_for_object(table)
+    if not inspector.has_table(table.name, schema):
+        return None
+    stored = {column["name"].lower() for column in inspector.get_columns(table.name, schema)}
+    return [column.name for column in table.columns if column.name.lower() not in stored and not column.system]

@@ -41,7 +41,7 @@ from relayer_sagas.storage.queue.outbox import new_claim
 from relayer_sagas.storage.records import QueuedMessage, read_queued
 from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.storage.sql import columns
-from relayer_sagas.storage.tables import QUEUED_COLUMNS, SCHEMA_VERSION, Tables
+from relayer_sagas.storage.tables import COMPATIBLE_FROM, QUEUED_COLUMNS, SCHEMA_VERSION, Tables
 
 _LEASE = timedelta(seconds=10)
 _NOT_ALLOWED = "42501"
@@ -147,7 +147,7 @@ def create_tables(database: Database, connection: Connection, metadatas: Iterabl
     else:
         for sql in _sqlite_definitions(tables):
             connection.exec_driver_sql(sql)
-    connection.execute(insert(tables.version), {"version": SCHEMA_VERSION, "compatible_from": SCHEMA_VERSION})
+    connection.execute(insert(tables.version), {"version": SCHEMA_VERSION, "compatible_from": COMPATIBLE_FROM})
     for index, metadata in enumerate(metadatas):
         try:
             metadata.create_all(connection, checkfirst=index > 0 or not is_sqlite)
