@@ -29,6 +29,7 @@ _BOOKKEEPING = re.compile(r"content-type|nats-.*|x-(delivery|acquired)-count", r
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 _PLAIN_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
 _UNESCAPED = "".join(chr(code) for code in range(0x21, 0x7F) if chr(code) not in '"%')
+_VERSION = re.compile(r"v?0*([1-9][0-9]{0,8})(\.[0-9]+)*", re.IGNORECASE)
 _PUNCTUATION = re.compile(r"[ \t\r\n]*[{:,][ \t\r\n]*")
 
 
@@ -114,13 +115,17 @@ def read_cloudevent(message: RawMessage) -> Envelope:
             "For a producer of plain JSON, give the queue a decode= function."
         )
     headers |= {f"ce-{name}": value for name, value in attributes.items() if name not in _OUR_ATTRIBUTES}
-    headers = {name: attributes[name] for name in _TRACING if name in attributes} | headers
+    headers |= {name: attributes[name] for name in _TRACING if name in attributes and message.header(name) is None}
+    # CloudEvents does not define dataversion, so other producers write what they like in it.
+    version = int(number[1]) if (number := _VERSION.fullmatch(attributes.get("dataversion", ""))) else 1
+    if attributes.get("dataversion", "1") != str(version):
+        headers["ce-dataversion"] = attributes["dataversion"]
     try:
         return Envelope(
             id=attributes["id"],
             type=attributes["type"],
             body=body,
-            version=_read_version(attributes.get("dataversion", "1")),
+            version=version,
             source=attributes.get("source") or message.topic,
             correlation_id=attributes.get("correlationid"),
             causation_id=attributes.get("causationid") or None,
@@ -133,12 +138,6 @@ def read_cloudevent(message: RawMessage) -> Envelope:
 
 def _unescape(value: str) -> str:
     return unquote(value, errors="backslashreplace")
-
-
-def _read_version(text: str) -> int:
-    if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
-        raise DecodeError(f"dataversion must be a whole number from 1, not {text!r:.50}")
-    return int(text)
 
 
 def _unpack(text: str) -> dict[str, str]:

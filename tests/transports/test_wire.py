@@ -88,6 +88,19 @@ def test_the_tracing_extension_becomes_the_tracing_header():
     assert read_cloudevent(message).headers["traceparent"] == "00-a-b-01"
 
 
+def test_a_tracing_header_in_any_case_comes_before_the_extension():
+    headers = {"ce-id": "1", "ce-type": "t", "ce-traceparent": "earlier", "Traceparent": "later"}
+    assert "traceparent" not in read_cloudevent(RawMessage(b"{}", "orders", headers)).headers
+
+
+@pytest.mark.parametrize(
+    ("text", "version"), [("1.0", 1), ("2.1.3", 2), ("v3", 3), ("", 1), ("0.9", 1), ("2024-05-01", 1), ("9" * 20, 1)]
+)
+def test_another_producers_dataversion_is_read_as_its_major_number_or_else_as_one(text, version):
+    envelope = read_cloudevent(RawMessage(b"{}", "orders", {"ce-id": "1", "ce-type": "t", "ce-dataversion": text}))
+    assert (envelope.version, envelope.headers) == (version, {"ce-dataversion": text})
+
+
 @pytest.mark.parametrize(
     ("body", "headers", "reason"),
     [
@@ -95,7 +108,6 @@ def test_the_tracing_extension_becomes_the_tracing_header():
         (b"{}", {"ce-type": "t"}, "no id,"),
         (b"{}", {"ce-id": "1", "ce-type": ""}, "no type,"),
         (b"{}", {"ce-id": "1\0", "ce-type": "t"}, "printable"),
-        (b"{}", {"ce-id": "1", "ce-type": "t", "ce-dataversion": "1.5"}, "dataversion"),
         (b"{}", {"ce-id": "1", "ce-type": "t", "ce-relayerheaders": '{"a": 1}'}, "relayerheaders"),
         (b"{}", STRUCTURED, "no id and no type"),
         (b"[]", STRUCTURED, "batches"),
