@@ -83,6 +83,18 @@ def newest_postgres(session):
     )
 
 
+@nox.session
+def rabbitmq4(session):
+    """Run the broker tests on RabbitMQ 4, which micromamba installs from conda-forge."""
+    session.install("-e", ".[dev]")
+    prefix = Path(session.cache_dir).resolve() / "rabbitmq4"
+    create = ("micromamba", "create", "-q", "-y", "-p", prefix, "--override-channels", "-c", "conda-forge")
+    session.run_install(*create, "rabbitmq-server=4", external=True)
+    server = {"RELAYER_TEST_RABBITMQ_URL": None, "RELAYER_TEST_RABBITMQ_BIN": str(prefix / "bin")}
+    chosen = ("-k", "not nats and not kafka", "tests/transports", "tests/delivery/test_telemetry.py")
+    session.run("pytest", *chosen, *session.posargs, env=server)
+
+
 @nox.session(python=os.environ.get("RELAYER_TEST_PYTHON", "3.13"))
 def newest_python(session):
     """Run every test on the interpreter in RELAYER_TEST_PYTHON."""

@@ -10,6 +10,7 @@ import pytest
 from tests.transports.apps import Driver
 from tests.transports.kafka_cluster import BuiltInCluster
 from tests.transports.rigs import KafkaRig, NatsRig, RabbitRig
+from tests.transports.servers import rabbitmq_server
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -45,7 +46,8 @@ def rabbitmq_url():
     def url_of(started):
         return f"amqp://guest:guest@{started.get_container_host_ip()}:{started.get_exposed_port(5672)}/"
 
-    with _server("RELAYER_TEST_RABBITMQ_URL", container, url_of) as url:
+    binaries = os.environ.get("RELAYER_TEST_RABBITMQ_BIN")
+    with rabbitmq_server(binaries) if binaries else _server("RELAYER_TEST_RABBITMQ_URL", container, url_of) as url:
         yield url
 
 
