@@ -11,6 +11,14 @@ class BrokerUnavailableError(RelayerError):
     """The broker cannot be reached, or takes no messages for now. No message is to blame, so no attempt is spent."""
 
 
+class BrokerFullError(BrokerUnavailableError):
+    """A queue or stream has no room. The connection is sound."""
+
+    def __init__(self, text: str, *, may_never_fit: bool = False) -> None:
+        super().__init__(text)
+        self.may_never_fit = may_never_fit
+
+
 class MessageRefusedError(RelayerError):
     """The broker works but will not take this message. That spends one of the message's attempts."""
 

@@ -29,6 +29,7 @@ from relayer_sagas.transports.protocol import (
     Queue,
     Subscription,
     Topic,
+    checked_declare,
 )
 from relayer_sagas.transports.wire import CONTENT_TYPE, RawMessage, as_text, write_headers
 
@@ -51,12 +52,13 @@ _PRODUCER_DEFAULTS = {
 }
 _CONSUMER_DEFAULTS = {
     "auto.offset.reset": "earliest",
-    "session.timeout.ms": 10_000,
     # The client reads ahead 64 MiB by default, and then sleeps for a second.
     "queued.min.messages": 1000,
     "queued.max.messages.kbytes": 1024,
     "fetch.queue.backoff.ms": 10,
 }
+# With group.protocol=consumer the cluster decides this, and the client refuses to be told.
+_CLASSIC_GROUP_DEFAULTS = {"session.timeout.ms": 10_000}
 _GUARANTEES = {"acks", "request.required.acks", "group.id", "enable.auto.commit", "enable.auto.offset.store"}
 _REFUSALS = {
     KafkaError.MSG_SIZE_TOO_LARGE,
@@ -71,7 +73,8 @@ _STALL_SECONDS = 1.0
 class Kafka(Broker):
     """`config` holds librdkafka's settings for every client, such as `security.protocol`.
 
-    `producer_config` and `consumer_config` hold those for one kind of client.
+    `producer_config` and `consumer_config` hold those for one kind of client. With `declare=False` it creates no topic,
+    and asks the cluster not to create one by itself.
     """
 
     def __init__(
@@ -82,15 +85,24 @@ class Kafka(Broker):
         timeout: timedelta = DEFAULT_TIMEOUT,
         producer_config: Mapping[str, Any] | None = None,
         consumer_config: Mapping[str, Any] | None = None,
+        declare: bool = True,
     ) -> None:
         address = servers if isinstance(servers, str) else ",".join(servers)
         if not address or "@" in address:
             raise ConfigurationError("Kafka's servers must look like host:9092,other:9092; credentials go in config")
         super().__init__(address, timeout)
-        self._common = {"bootstrap.servers": address, "logger": logger, **(config or {})}
+        self._declares = checked_declare(declare)
+        restraint = {} if declare else {"allow.auto.create.topics": False}
+        self._common = {"bootstrap.servers": address, "logger": logger, **restraint, **(config or {})}
         patience = {"message.timeout.ms": max(10, timeout // timedelta(milliseconds=1))}
         self._producer = {**_PRODUCER_DEFAULTS, **patience, **self._common, **(producer_config or {})}
         self._consumer = {**_CONSUMER_DEFAULTS, **self._common, **(consumer_config or {})}
+        if str(self._consumer.get("group.protocol")).lower() != "consumer":
+            self._consumer = _CLASSIC_GROUP_DEFAULTS | self._consumer
+        for each in (self._producer, self._consumer):
+            if "security.protocol" not in each and any(name.startswith("ssl.") for name in each):
+                logger.warning("%s has ssl settings, but connects in clear text. For TLS, set security.protocol.", self)
+                break
         if taken := sorted(_GUARANTEES & {*self._producer, *self._consumer}):
             raise ConfigurationError(f"No message is lost only if the library sets {', '.join(taken)}: remove it")
 
@@ -112,6 +124,10 @@ class Kafka(Broker):
                 for name in names:
                     error = admin.list_topics(name, timeout=seconds).topics[name].error
                     if error is not None and error.code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
+                        if not self._declares:
+                            raise BrokerUnavailableError(
+                                f"{self} has no topic {name!r}, and with declare=False none is created"
+                            )
                         created = admin.create_topics([NewTopic(name, -1, -1)], request_timeout=seconds)[name]
                         failure = created.exception()
                         if failure is not None and failure.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:

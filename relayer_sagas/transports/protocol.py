@@ -6,11 +6,13 @@ loop that opened them and never reconnect: after `BrokerUnavailableError` the ow
 
 import asyncio
 import inspect
+import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import ClassVar
 from urllib.parse import urlsplit
 
@@ -173,6 +175,17 @@ def public_address(url: str, schemes: tuple[str, ...], example: str) -> str:
     except (ValueError, AttributeError):
         pass
     raise ConfigurationError(f"The broker's URL must look like {example}, with any password percent-encoded")
+
+
+def checked_declare(declare: object) -> bool:
+    if not isinstance(declare, bool):
+        raise ConfigurationError(f"declare must be True or False, not {declare!r}")
+    return declare
+
+
+def warning_once(logger: logging.Logger) -> Callable[[str], None]:
+    """For what a worker finds again each time that it connects."""
+    return cache(lambda text: logger.warning("%s", text))
 
 
 def _checked(name: str, kind: str) -> str:

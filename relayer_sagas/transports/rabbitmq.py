@@ -2,15 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from typing import Any
+from urllib.parse import parse_qs, urlsplit
 
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.transports.errors import (
+    BrokerFullError,
     BrokerUnavailableError,
     MessageRefusedError,
     MissingClientError,
@@ -25,7 +28,9 @@ from relayer_sagas.transports.protocol import (
     Queue,
     Subscription,
     Topic,
+    checked_declare,
     public_address,
+    warning_once,
 )
 from relayer_sagas.transports.wire import CONTENT_TYPE, RawMessage, as_text, write_headers
 
@@ -36,6 +41,7 @@ try:
     from aiormq.abc import DeliveredMessage
 
     from relayer_sagas.transports.amqp_frames import TolerantConnection
+    from relayer_sagas.transports.rabbitmq_declarations import Declarations, largest_body, with_defaults
 except ImportError:
     raise MissingClientError.of("rabbitmq", "aio-pika") from None
 
@@ -43,15 +49,16 @@ __all__ = ["RabbitMQ"]
 
 logger = logging.getLogger(__name__)
 
-# RabbitMQ 4 drops a message after 20 deliveries unless told otherwise, and 3 does not accept -1 for "never".
-_QUORUM: dict[str, Any] = {"x-queue-type": "quorum", "x-delivery-limit": 2**31 - 1}
-_ONE_READER = "x-single-active-consumer"
+_CERTIFICATES = {"cafile", "capath", "cadata", "certfile", "keyfile"}
 _FRAME_MARGIN = 1024  # For the frame's own bytes, and the headers that RabbitMQ adds on delivery.
 _MOST_CHANNELS = 64
 
 
 class RabbitMQ(Broker):
-    """`options` go to `aio_pika.connect`, such as `ssl_context=`. `queue_arguments` go to each queue it declares."""
+    """`options` go to `aio_pika.connect`, such as `ssl_context=`. `queue_arguments` go to each queue it declares.
+
+    With `declare=False` it neither creates, binds nor looks up any exchange or queue.
+    """
 
     _needs_topics = False
 
@@ -61,14 +68,18 @@ class RabbitMQ(Broker):
         *,
         timeout: timedelta = DEFAULT_TIMEOUT,
         queue_arguments: Mapping[str, Any] | None = None,
+        declare: bool = True,
         **options: Any,
     ) -> None:
         super().__init__(public_address(url, ("amqp", "amqps"), "amqp://user:password@host:5672/vhost"), timeout)
-        if not url.lower().startswith("amqps:") and options.keys() & {"ssl", "ssl_context", "ssl_options"}:
-            raise ConfigurationError("TLS options have no effect on an amqp:// URL: write amqps://")
-        self._url = url
-        self._queue_arguments = _QUORUM | dict(queue_arguments or {})
-        self._options = options if "heartbeat=" in url else {"heartbeat": 10} | options
+        warn = warning_once(logger)
+        if not url.lower().startswith("amqps:"):
+            if options.keys() & {"ssl", "ssl_context", "ssl_options"}:
+                raise ConfigurationError("TLS options have no effect on an amqp:// URL: write amqps://")
+            if _CERTIFICATES & {*options, *parse_qs(urlsplit(url).query)}:
+                warn(f"{self} is given certificates, but connects in clear text. For TLS, write amqps://")
+        options = options if "heartbeat=" in url else {"heartbeat": 10} | options
+        self._settings = _Settings(url, options, with_defaults(queue_arguments or {}), checked_declare(declare), warn)
 
     def publisher(self, topic: Topic) -> Publisher:
         return _Publisher(self._link(), topic.name)
@@ -77,6 +88,8 @@ class RabbitMQ(Broker):
         return _Subscription(self._link(), queue, ordered)
 
     async def declare(self, queue: Queue, *, ordered: bool = False) -> None:
+        if not self._settings.declares:
+            return
         link = self._link()
         try:
             async with link.guard():
@@ -86,49 +99,40 @@ class RabbitMQ(Broker):
             await link.close()
 
     def _link(self) -> "_Link":
-        return _Link(self, self._url, self._options, self._queue_arguments)
+        return _Link(self, self._settings)
+
+
+@dataclass(frozen=True, repr=False)
+class _Settings:
+    url: str
+    options: dict[str, Any]
+    queue_arguments: dict[str, Any]
+    declares: bool
+    warn: Callable[[str], None]
 
 
 class _Link:
-    """One connection, and the declarations made through it."""
+    """One connection."""
 
     connection: AbstractConnection
 
-    def __init__(self, broker: Broker, url: str, options: dict[str, Any], queue_arguments: dict[str, Any]) -> None:
+    def __init__(self, broker: Broker, settings: _Settings) -> None:
         self.broker = broker
-        self._url, self._options, self._queue_arguments = url, options, queue_arguments
+        self.settings = settings
         self.guard = partial(outage_on_failure, broker, broker.timeout.total_seconds())
 
     async def open(self) -> None:
-        self.connection = await aio_pika.connect(self._url, connection_class=TolerantConnection, **self._options)
+        settings = self.settings
+        self.connection = await aio_pika.connect(settings.url, connection_class=TolerantConnection, **settings.options)
+        self._declarations = Declarations(self.connection, settings.queue_arguments, settings.warn)
 
     async def declare_exchange(self, name: str) -> None:
-        # Asking first accepts an operator's exchange as it is, and needs no permission to configure.
-        try:
-            async with self.connection.channel() as channel:
-                await channel.declare_exchange(name, passive=True)
-        except exceptions.ChannelNotFoundEntity:
-            async with self.connection.channel() as channel:
-                await channel.declare_exchange(name, aio_pika.ExchangeType.TOPIC, durable=True)
+        if self.settings.declares:
+            await self._declarations.exchange(name)
 
     async def declare_queue(self, queue: Queue, ordered: bool) -> None:
-        arguments = self._queue_arguments | ({_ONE_READER: True} if ordered else {})
-        try:
-            async with self.connection.channel() as channel:
-                await channel.declare_queue(queue.name, durable=True, arguments=arguments)
-        except (exceptions.ChannelPreconditionFailed, exceptions.ChannelAccessRefused) as error:
-            if ordered and isinstance(error, exceptions.ChannelPreconditionFailed):
-                raise ConfigurationError(
-                    f"An ordered consumer needs queue {queue.name!r} to have {_ONE_READER}, and RabbitMQ cannot "
-                    f"change a queue. Use a new name, or pass its other settings as queue_arguments=. ({error})"
-                ) from error
-            logger.warning("Queue %r cannot be declared, so it is used as it is: %s", queue.name, error)
-        for topic in queue.topics:
-            await self.declare_exchange(topic)
-        async with self.connection.channel() as channel:
-            declared = await channel.declare_queue(queue.name, passive=True)
-            for topic in queue.topics:
-                await declared.bind(topic, "#")
+        if self.settings.declares:
+            await self._declarations.queue(queue, ordered)
 
     async def close(self) -> None:
         if hasattr(self, "connection"):
@@ -171,9 +175,20 @@ class _Publisher(Publisher):
                     f"No queue is bound to topic {self._exchange!r} for type {envelope.type!r}. "
                     "Start the worker whose source reads that topic."
                 ) from error
+            except exceptions.DeliveryError as error:
+                self._idle.append(channel)
+                raise self._no_room(len(envelope.body)) from error
             except exceptions.ChannelPreconditionFailed as error:
                 raise MessageRefusedError(f"{self._link.broker} refused the message: {error}") from error
             self._idle.append(channel)
+
+    def _no_room(self, size: int) -> BrokerFullError | MessageRefusedError:
+        limit = largest_body(self._link.settings.queue_arguments)
+        if limit is not None and size > limit:
+            return MessageRefusedError(f"The body takes {size} bytes, and the queue's x-max-length-bytes is {limit}")
+        # RabbitMQ says neither which queue nor why.
+        text = f"A queue of topic {self._exchange!r} on {self._link.broker} is full, or cannot store for now"
+        return BrokerFullError(text, may_never_fit=True)
 
     def _check_headers(self, message: aio_pika.Message) -> None:
         # Headers cannot span frames, and RabbitMQ answers a frame that is too large by closing the connection.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -70,6 +71,20 @@ class Rig:
 class RabbitRig(Rig):
     kind = RabbitMQ
 
+    @contextlib.asynccontextmanager
+    async def channel(self):
+        async with await aio_pika.connect(self.url) as connection:
+            yield await connection.channel()
+
+    def create_queue(self, name, arguments):
+        """As an operator would."""
+
+        async def create():
+            async with self.channel() as channel:
+                await channel.declare_queue(name, durable=True, arguments=arguments)
+
+        run(create())
+
     async def _send(self, topic, body, headers, content_type, **properties):
         async with await aio_pika.connect(self.url) as connection:
             exchange = await (await connection.channel()).get_exchange(topic)
@@ -96,6 +111,12 @@ class NatsRig(Rig):
     async def jetstream(self):
         async with await nats.connect(self.url) as client:
             yield client.jetstream()
+
+    async def ask(self, operation, **request):
+        """Call JetStream's API, for settings that the client does not know."""
+        async with await nats.connect(self.url) as client:
+            answer = await client.request(f"$JS.API.{operation}", json.dumps(request).encode(), timeout=10)
+        assert "error" not in json.loads(answer.data)
 
     async def _send(self, topic, body, headers, content_type):
         async with self.jetstream() as jetstream:

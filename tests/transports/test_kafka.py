@@ -5,6 +5,7 @@ from confluent_kafka import KafkaError, TopicPartition
 
 from relayer_sagas import ConfigurationError
 from relayer_sagas.transports import BrokerUnavailableError, MessageRefusedError
+from relayer_sagas.transports.kafka import Kafka
 from relayer_sagas.transports.offsets import Offsets
 from tests.support.processes import wait_until
 from tests.transports.kafka_cluster import PRODUCE
@@ -83,3 +84,20 @@ async def test_a_record_with_no_value_or_odd_headers_is_delivered(kafka):
 async def test_settings_reach_the_client(own_kafka):
     with pytest.raises(ConfigurationError, match=r"ssl\.ca\.location"):
         await declared(own_kafka, own_kafka.broker(config={"security.protocol": "ssl", "ssl.ca.location": "missing"}))
+
+
+async def test_a_group_may_use_the_consumer_protocol(kafka):
+    queue = await declared(kafka, Kafka(kafka.url, consumer_config={"group.protocol": "consumer"}))
+    await publish(queue, map(numbered, range(3)))
+    async with reading(queue) as subscription:
+        assert ids(await take(subscription, 3)) == [0, 1, 2]
+    assert committed(kafka, queue) == 3
+
+
+async def test_told_not_to_declare_it_gets_no_topic_created(own_kafka):
+    broker = own_kafka.broker(declare=False)
+    with pytest.raises(BrokerUnavailableError, match="declare=False"):
+        await publish(broker.queue("missing"), [numbered(1)])
+    with pytest.raises(BrokerUnavailableError, match="declare=False"):
+        await broker.declare(broker.queue("missing"))
+    await publish(await declared(own_kafka, broker), [numbered(1)])

@@ -62,6 +62,7 @@ def test_a_broker_shows_its_address_and_no_secret(broker):
         (lambda: RabbitMQ(None), "amqp://"),
         (lambda: RabbitMQ("amqp://127.0.0.1", ssl_context=object()), "amqps://"),
         (lambda: RabbitMQ("amqp://127.0.0.1", timeout=10), "timedelta"),
+        (lambda: RabbitMQ("amqp://127.0.0.1", declare="no"), "True or False"),
         (lambda: Nats([]), "nats://"),
         (lambda: Nats("nats://127.0.0.1", pasword="s3cret"), "pasword"),
         (lambda: Nats("nats://127.0.0.1", allow_reconnect=True), "remove allow_reconnect"),

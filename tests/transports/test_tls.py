@@ -8,7 +8,11 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from relayer_sagas import ConfigurationError
 from relayer_sagas.transports import BrokerUnavailableError
+from relayer_sagas.transports.kafka import Kafka
+from relayer_sagas.transports.nats import Nats
+from relayer_sagas.transports.rabbitmq import RabbitMQ
 from tests.transports.links import declared, ids, numbered, publish, reading, take
 
 
@@ -62,3 +66,32 @@ async def test_nats_uses_the_given_tls_context(nats, certificate):
     async with behind_tls(nats.url, "tls", 4222, certificate) as url:
         trusting = nats.broker(url, tls=context, tls_handshake_first=True)
         await only_the_trusting_broker_works(nats, trusting, nats.broker(url, tls_handshake_first=True))
+
+
+@pytest.mark.parametrize("by", ["scheme", "context"])
+async def test_nats_never_falls_back_to_clear_text(nats, by):
+    if by == "scheme":
+        broker = nats.broker(nats.url.replace("nats://", "tls://"))
+    else:
+        broker = nats.broker(tls=ssl.create_default_context())
+    with pytest.raises(BrokerUnavailableError, match="SecureConnWanted"):
+        await declared(nats, broker)
+
+
+def test_a_nats_client_that_would_fall_back_is_refused(monkeypatch):
+    monkeypatch.setattr("nats.aio.client.__version__", "2.16.0")
+    Nats("nats://127.0.0.1")
+    Nats("tls://127.0.0.1", tls_handshake_first=True)
+    for url, options in [("tls://127.0.0.1", {}), ("nats://127.0.0.1", {"tls": ssl.create_default_context()})]:
+        with pytest.raises(ConfigurationError, match=r"nats-py>=2\.17"):
+            Nats(url, **options)
+
+
+def test_certificates_that_would_go_unused_are_warned_of(caplog):
+    RabbitMQ("amqps://127.0.0.1?cafile=ca.pem")
+    Kafka("127.0.0.1:1", {"ssl.ca.location": "ca.pem", "security.protocol": "ssl"})
+    assert caplog.messages == []
+    RabbitMQ("amqp://127.0.0.1?cafile=ca.pem")
+    RabbitMQ("amqp://127.0.0.1", certfile="me.pem")
+    Kafka("127.0.0.1:1", {"ssl.ca.location": "ca.pem"})
+    assert ["clear text" in line for line in caplog.messages] == [True] * 3
