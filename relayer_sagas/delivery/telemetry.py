@@ -29,6 +29,7 @@ _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 # Each row has a span of its own, in a batch too, since each belongs to the trace of its own saga.
 _running: "ContextVar[Mapping[QueuedMessage, tuple[Span, Context]] | None]" = ContextVar("relayer_spans", default=None)
+_failures: ContextVar[dict[QueuedMessage, BaseException] | None] = ContextVar("relayer_failures", default=None)
 
 
 class _Sample(NamedTuple):
@@ -44,13 +45,16 @@ _samples: dict[str, _Sample] = {}
 
 def with_trace(headers: Mapping[str, str] | None) -> Mapping[str, str] | None:
     """The headers of a message being sent, with the current trace unless they name one."""
-    if not _is_tracing() or not isinstance(headers, Mapping | None) or (headers and "traceparent" in headers):
+    if not _is_tracing() or not isinstance(headers, Mapping | None):
+        return headers
+    given = {name.lower() for name in headers or () if isinstance(name, str)}
+    if "traceparent" in given:
         return headers
     from opentelemetry import propagate
 
     carrier: dict[str, str] = {}
     propagate.inject(carrier)
-    return {**carrier, **(headers or {})}
+    return {**{name: value for name, value in carrier.items() if name.lower() not in given}, **(headers or {})}
 
 
 def processing(consumer: str, rows: Sequence[QueuedMessage]) -> AbstractContextManager[None]:
@@ -79,22 +83,31 @@ def publishing(
         for row, error in zip(rows, errors, strict=True):
             if error is not None and row in running:
                 _mark_failed(running[row][0], error)
-    _instruments().publishing.record(perf_counter() - started, attributes)
+    first_error = next((error for error in errors if error is not None), None)
+    _instruments().publishing.record(perf_counter() - started, _with_error(attributes, first_error))
     return errors
 
 
+def count_sent(system: str, topic: str, error: BaseException | None) -> None:
+    """One message was offered to the broker."""
+    if is_measuring():
+        _instruments().sent.add(1, _with_error(_attributes(system, "send", topic), error))
+
+
 def count_outcome(row: QueuedMessage, outcome: Outcome, error: BaseException | None) -> None:
+    error = error if outcome in _FAILED else None
     running = _running.get()
     if running and row in running:
         span = running[row][0]
         span.set_attribute("relayer.outcome", outcome.value)
-        if error is not None and outcome in _FAILED:
+        if error is not None:
             _mark_failed(span, error)
     if is_measuring():
-        attributes = {_DESTINATION: row.consumer, "relayer.outcome": outcome.value}
-        if error is not None and outcome in _FAILED:
-            attributes["error.type"] = type(error).__name__
-        _instruments().outcomes.add(1, attributes)
+        if error is not None and (failures := _failures.get()) is not None:
+            failures[row] = error
+        _instruments().outcomes.add(
+            1, _with_error({_DESTINATION: row.consumer, "relayer.outcome": outcome.value}, error)
+        )
 
 
 def count_conflict(consumer: str) -> None:
@@ -123,9 +136,23 @@ def _processing(consumer: str, rows: Sequence[QueuedMessage]) -> Iterator[None]:
     from opentelemetry.trace import SpanKind
 
     attributes, started = _attributes("relayer", "process", consumer), perf_counter()
-    with _spans(f"process {consumer}", SpanKind.CONSUMER, attributes, rows):
-        yield
-    _instruments().processing.record(perf_counter() - started, attributes)
+    failures: dict[QueuedMessage, BaseException] = {}
+    token = _failures.set(failures)
+    try:
+        with _spans(f"process {consumer}", SpanKind.CONSUMER, attributes, rows):
+            yield
+    except Exception as error:
+        failures = dict.fromkeys(rows, error) | failures
+        raise
+    finally:
+        _failures.reset(token)
+        if is_measuring():
+            instruments, first_error = _instruments(), next(iter(failures.values()), None)
+            instruments.processing.record(perf_counter() - started, _with_error(attributes, first_error))
+            if len(failures) < len(rows):
+                instruments.consumed.add(len(rows) - len(failures), attributes)
+            for failure in failures.values():
+                instruments.consumed.add(1, _with_error(attributes, failure))
 
 
 @contextmanager
@@ -138,7 +165,9 @@ def _spans(
     with ExitStack() as stack:
         for row in rows if _is_tracing() else ():
             # A stored row has nothing to do with whatever span its worker happened to be started in.
-            parent = propagate.extract(row.envelope.headers, context.get_current() if row.seq is None else None)
+            parent = propagate.extract(
+                _carrier(row.envelope.headers), context.get_current() if row.seq is None else None
+            )
             described = {**attributes, **_describe(row, len(rows))}
             span = _tracer(trace.get_tracer_provider()).start_span(name, parent, kind, described)
             stack.callback(span.end)
@@ -172,6 +201,15 @@ def _attributes(system: str, operation: str, destination: str) -> dict[str, str]
         "messaging.operation.type": operation,
         _DESTINATION: destination,
     }
+
+
+def _with_error(attributes: dict[str, str], error: BaseException | None) -> dict[str, str]:
+    return attributes if error is None else attributes | {"error.type": type(error).__name__}
+
+
+def _carrier(headers: Mapping[str, str]) -> dict[str, str]:
+    """The names of tracing headers count in any case, but propagators ask for the lower."""
+    return {**{name.lower(): value for name, value in headers.items()}, **headers}
 
 
 def _describe(row: QueuedMessage, batch_size: int) -> dict[str, Any]:
@@ -210,6 +248,10 @@ class _Instruments:
         timer = partial(meter.create_histogram, unit="s", explicit_bucket_boundaries_advisory=_BUCKETS)
         self.outcomes = meter.create_counter("relayer.deliveries", "{delivery}", "Deliveries by outcome.")
         self.conflicts = meter.create_counter("relayer.conflicts", "{conflict}", "Attempts rerun after a conflict.")
+        self.sent = meter.create_counter("messaging.client.sent.messages", "{message}", "Messages offered to a broker.")
+        self.consumed = meter.create_counter(
+            "messaging.client.consumed.messages", "{message}", "Messages given to a consumer."
+        )
         self.processing = timer("messaging.process.duration", description="Time to handle a message or a batch.")
         self.publishing = timer("messaging.client.operation.duration", description="Time for a broker to confirm.")
         for name, field, unit, description in (

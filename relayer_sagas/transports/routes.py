@@ -76,7 +76,7 @@ class Route:
 
     @property
     def is_paused(self) -> bool:
-        return self._outlet() is None
+        return not any(outlet.is_ready for outlet in tuple(self._outlets))
 
     def goes_alone(self, row: QueuedMessage) -> bool:
         return row.starts is not None
@@ -87,7 +87,7 @@ class Route:
         )
 
     def start(self, concurrency: int, *, draining: bool) -> Callable[[float], None]:
-        outlet = Outlet(self._environment.runtime, self.topic, self._wake_workers)
+        outlet = Outlet(self._environment.runtime, self.topic, self._system, self._wake_workers)
         outlet.connector.start()
         self._outlets.append(outlet)
 
@@ -138,6 +138,8 @@ class Route:
                 ]
                 groups = {row.order_group for row in (*published, *left) if row.order_group}
                 order_groups.advance(tables, connection, sorted(groups), now)
+        if unsent and not self.is_paused:
+            self._wake_workers()  # The outlet may have done so before these rows were free.
         for row in published:
             signals.settled(row, Outcome.APPLIED)
         for row, verdict in verdicts.items():
@@ -149,7 +151,7 @@ class Route:
         return [outcomes.get(row) for row in rows]
 
     def _publish(self, slot: ConnectionSlot, rows: list[QueuedMessage]) -> list[BaseException | None]:
-        outlet = self._outlet()
+        outlet = next((outlet for outlet in tuple(self._outlets) if outlet.admits(rows)), None)
         if outlet is None:
             return [_NOT_PUBLISHED] * len(rows)
         with outlet.connector.busy():
@@ -185,9 +187,6 @@ class Route:
         if self._environment.runtime.is_cancellation(error):
             raise error
         return error
-
-    def _outlet(self) -> Outlet | None:
-        return next((outlet for outlet in tuple(self._outlets) if outlet.is_connected), None)
 
     def _wake_workers(self) -> None:
         self._environment.signals.wake([self.name])

@@ -22,7 +22,11 @@ from relayer_sagas.worker.sampling import sample_queues
 from tests.operations.shop import Charge, Event, Order, Shop
 from tests.support.internals import database_of
 from tests.support.processes import wait_until
-from tests.transports.conftest import nats, nats_url, rabbitmq, rabbitmq_url  # noqa: F401
+from tests.transports.conftest import kafka, nats, nats_url, own_kafka, rabbitmq, rabbitmq_url  # noqa: F401
+from tests.transports.links import declared
+from tests.transports.rigs import run
+
+TRACEPARENT = f"00-{0xABC:032x}-{1:016x}-01"
 
 
 @message("first")
@@ -177,7 +181,7 @@ def test_an_async_handler_runs_in_its_span_with_the_senders_baggage(sdk, sqlite_
         await asyncio.sleep(0)
         seen.append((trace.get_current_span().context.span_id, baggage.get_baggage("shop")))
 
-    async def run():
+    async def scenario():
         await app.create_tables()
         token = context.attach(baggage.set_baggage("shop", "north"))
         async with AsyncSession(app.engine) as session, session.begin():
@@ -187,7 +191,7 @@ def test_an_async_handler_runs_in_its_span_with_the_senders_baggage(sdk, sqlite_
         await app.close()
 
     app.consumer("first").handler(handle).build()
-    asyncio.run(run())
+    asyncio.run(scenario())
 
     assert seen == [(sdk.spans("process first")[0].context.span_id, "north")]
 
@@ -211,6 +215,51 @@ def test_a_trace_crosses_a_broker(request, sdk, app, name):
     assert sdk.points("messaging.client.operation.duration") == {(topic,): 1}
 
 
+@pytest.mark.parametrize("name", ["rabbitmq", "nats", "kafka"])
+def test_another_producers_event_is_handled_in_its_trace_whatever_the_case_of_its_headers(request, sdk, app, name):
+    rig, seen = request.getfixturevalue(name), []
+
+    def handle(message: Second, ctx):
+        seen.append(baggage.get_baggage("shop"))
+
+    queue = run(declared(rig))
+    app.consumer("end").handler(handle).source(queue).build()
+    app.create_tables()
+    event = {rig.prefix + key: text for key, text in {"id": "1", "type": "second", "dataversion": "1.0"}.items()}
+    tracing = {"Traceparent": TRACEPARENT, "TraceState": "shop=1", "BAGGAGE": "shop=north"}
+    rig.send(queue.name, b'{"n": 1}', event | tracing)
+    with app.worker():
+        [span] = wait_until(lambda: sdk.spans("process end"), timeout=10)
+
+    assert (span.context.trace_id, span.context.trace_state.get("shop"), seen) == (0xABC, "1", ["north"])
+
+
+def test_a_send_keeps_a_trace_that_was_given_in_another_case(sdk, app):
+    app.consumer("end").handler(end).build()
+    app.create_tables()
+    with sdk.span("request"), Session(app.engine) as session, session.begin():
+        app.send(session, Second(1), headers={"Traceparent": TRACEPARENT})
+    app.run_until_idle()
+
+    assert sdk.spans("process end")[0].context.trace_id == 0xABC
+
+
+def test_only_what_was_offered_to_a_broker_counts_as_sent_and_a_failure_names_its_error(request, sdk, app):
+    rig = request.getfixturevalue("nats")
+    topic = rig.name("topic")
+    app.route(Second, rig.broker(stream_options={"max_msgs": 1, "discard": "new"}).topic(topic))
+    app.create_tables()
+    for count in (1, 5):
+        for n in range(count):
+            send(app, Second(n))
+        app.run_until_idle()
+
+    for metric in ("messaging.client.sent.messages", "messaging.client.operation.duration"):
+        points = sdk.points(metric, "messaging.system", "error.type")
+        assert points.keys() == {(topic, "nats", None), (topic, "nats", "BrokerFullError")}
+        assert points[topic, "nats", None] == 1 and points[topic, "nats", "BrokerFullError"] < 5
+
+
 def test_outcomes_and_durations_are_counted_and_a_failure_marks_its_span(sdk, shop):
     shop.broken.add("provider")
     shop.run(Event(1, "charge"), Event(1, "postpone"))
@@ -222,7 +271,8 @@ def test_outcomes_and_durations_are_counted_and_a_failure_marks_its_span(sdk, sh
         ("checkout", "postponed", None): 1,
         ("payments", "dead_lettered", "ConnectionError"): 1,
     }
-    assert sdk.points("messaging.process.duration") == {("checkout",): 3, ("payments",): 1}
+    for metric in ("messaging.process.duration", "messaging.client.consumed.messages"):
+        assert sdk.points(metric, "error.type") == {("checkout", None): 3, ("payments", "ConnectionError"): 1}
     [failed] = [span for span in sdk.spans() if not span.status.is_ok]
     assert (failed.name, failed.status.description) == ("process payments", "ConnectionError: provider is down")
     assert "refuse_if" in failed.events[0].attributes["exception.stacktrace"]
