@@ -95,7 +95,7 @@ def _stream_losses(link: Link, stream: Stream, topic: str) -> Iterator[str]:
 async def declare_consumer(link: Link, queue: Queue, topic: str, ordered: bool) -> Consumer:
     # One consumer for each topic: servers before 2.10 ignore filter_subjects, and deliver the whole stream.
     stream, name = (await declare_stream(link, topic)).name, f"{_undotted(queue.name)}@{_undotted(topic)}"
-    config = None
+    new, config = _new_consumer(link, name, topic), None
     with suppress(NotFoundError, *[DeniedError] * link.settings.declares):
         config = (await link.ask(f"CONSUMER.INFO.{stream}.{name}"))["config"]
     if not link.settings.declares:
@@ -103,7 +103,7 @@ async def declare_consumer(link: Link, queue: Queue, topic: str, ordered: bool) 
             raise BrokerUnavailableError(
                 f"Stream {stream!r} has no consumer {name!r}, and with declare=False none is created"
             )
-    elif (wanted := _with_order(config or _new_consumer(link, name, topic), ordered)) != config:
+    elif (wanted := _with_order(config or new, new, ordered)) != config:
         created = await link.ask(f"CONSUMER.DURABLE.CREATE.{stream}.{name}", stream_name=stream, config=wanted)
         config = created["config"]
     consumer = Consumer(stream, name, config or {})
@@ -123,11 +123,13 @@ def _new_consumer(link: Link, name: str, topic: str) -> dict[str, Any]:
     }
 
 
-def _with_order(config: dict[str, Any], ordered: bool) -> dict[str, Any]:
+def _with_order(config: dict[str, Any], new: dict[str, Any], ordered: bool) -> dict[str, Any]:
     """The one change made to a consumer that exists, and only to a limit that nobody else has set."""
     if ordered and config.get("max_ack_pending") == _UNLIMITED and not config.get("description"):
         return config | {"max_ack_pending": 1, "description": _ORDERED}
-    if not ordered and config.get("max_ack_pending") == 1 and config.get("description") == _ORDERED:
+    # The first release wrote no description, so its limit is known by the settings around it.
+    is_as_created = not config.get("description") and config.items() >= (new | {"max_ack_pending": 1}).items()
+    if not ordered and config.get("max_ack_pending") == 1 and (config.get("description") == _ORDERED or is_as_created):
         return config | {"max_ack_pending": _UNLIMITED, "description": ""}
     return config
 

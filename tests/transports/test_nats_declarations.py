@@ -83,6 +83,13 @@ async def test_a_consumer_of_the_first_release_becomes_ordered_and_back_and_keep
         assert (config.max_ack_pending, config.ack_wait) == (limit, 77)
 
 
+async def test_a_consumer_that_the_first_release_made_ordered_stops_being_so(nats):
+    released = {"max_ack_pending": 1, "max_deliver": -1, "ack_wait": 10, "filter_subject": nats.name("orders")}
+    queue = await set_up(nats, consumer=released)
+    await queue.broker.declare(queue)
+    assert (await consumer_of(nats)).max_ack_pending == -1
+
+
 @pytest.mark.parametrize(
     ("stream", "consumer", "warning"),
     [
