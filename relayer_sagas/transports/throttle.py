@@ -1,8 +1,8 @@
 """How many of a route's messages may be with the broker at once.
 
 A message that one queue refuses has still reached the topic's other queues, so each try costs them a copy. Hence a
-connection starts with one message, and earns room for one more with each answer. A full broker takes it back to one,
-after a pause.
+connection starts with one message, and earns room for one more with each confirmation. A full broker takes it back to
+one, after a pause.
 """
 
 import asyncio
@@ -49,11 +49,7 @@ class Throttle:
     async def send(self, row: QueuedMessage, publish: Callable[[], Awaitable[None]]) -> None:
         """Publish in its turn. Raises `BrokerUnavailableError` too if it got none."""
         turns = self._turns
-        try:
-            async with asyncio.timeout(self._patience if turns.locked() else None):
-                await turns.acquire()
-        except TimeoutError:
-            raise BrokerUnavailableError("Not sent, since the broker is slow over earlier messages") from None
+        await (self._wait_for(turns) if turns.locked() else turns.acquire())
         try:
             if not self.admits(row) or (turns is not self._turns and not self.is_paused):
                 raise BrokerUnavailableError("Not sent, since the broker did not take an earlier message")
@@ -77,6 +73,13 @@ class Throttle:
                 turns.release()
         finally:
             turns.release()
+
+    async def _wait_for(self, turns: asyncio.Semaphore) -> None:
+        try:
+            async with asyncio.timeout(self._patience):
+                await turns.acquire()
+        except TimeoutError:
+            raise BrokerUnavailableError("Not sent, since the broker is slow over earlier messages") from None
 
     def _back_off(self, row: QueuedMessage, error: BrokerFullError) -> None:
         self._turns = asyncio.Semaphore(1)
