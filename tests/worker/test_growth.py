@@ -13,7 +13,8 @@ from tests.support.apps import SyncApp
 @pytest.mark.direct_connection
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_a_message_among_hundreds_reads_and_writes_few_rows(postgres_url, scenario):
-    read, written = rows_for_each(postgres_url, SCENARIOS[scenario], 400)
+    url = f"{postgres_url}?options=-cenable_seqscan%3Doff"  # the planner would read so small a table whole
+    read, written = rows_for_each(url, SCENARIOS[scenario], 400)
     assert written < 12
     assert read < 50
 

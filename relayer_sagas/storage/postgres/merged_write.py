@@ -24,64 +24,84 @@ _OUTBOX, _HISTORY = tables_in(None).outbox, tables_in(None).history
 _HISTORY_COLUMNS = [column.name for column in _HISTORY.columns if not column.primary_key]
 
 
+def _listed(part: str) -> str:
+    return f"ARRAY(SELECT jsonb_array_elements_text(parts -> '{part}') FROM relayer_given)"
+
+
+def _sagas(part: str) -> str:
+    return f"SELECT unnest({_listed(part)}) AS of_saga"  # which the planner takes for ten, and not a hundred
+
+
 def _among(part: str) -> str:
-    return f"subject = ANY (ARRAY(SELECT jsonb_array_elements_text(parts -> '{part}') FROM relayer_given))"
+    return f"subject = ANY ({_listed(part)})"
 
 
-def _named(table: str, key: str, name: str, *, where: str = "", locking: str = "OFFSET 0") -> str:
-    """One look in the index for each timeout, however many its saga has. Either ending keeps the planner to that."""
-    found = f"SELECT {key} FROM {table} WHERE subject = of_saga AND {name} = of_name {locking}"
-    return f"{key} = ANY (ARRAY(SELECT found.{key} FROM relayer_named, LATERAL ({found}) AS found {where}))"
+def _for_each(given: str, table: str, key: str, where: str) -> str:
+    """The keys of each given saga's rows, by one look in an index.
+
+    A claimed row may be running, and waiting for the state that this transaction holds. It finds out by itself.
+    """
+    ending = "FOR UPDATE SKIP LOCKED" if table == "outbox" else "OFFSET 0"
+    found = f"SELECT {key} FROM {{{table}}} WHERE subject = of_saga AND {where} {ending}"
+    return f"SELECT found.{key} AS found_key FROM ({given}) AS given, LATERAL ({found}) AS found"
 
 
-def _lockable(where: str) -> str:
-    """A claimed row may be running, and waiting for the state that this transaction holds. It finds out by itself."""
-    return f"ARRAY(SELECT seq FROM {{outbox}} WHERE {where} FOR UPDATE SKIP LOCKED)"
+def _changing(name: str, change: str, key: str, *found: str, returning: str = "") -> dict[str, str]:
+    """If nothing was found the table is not read, as a small one would be from end to end."""
+    keys = f"SELECT found_key FROM {name}_keys"
+    chosen = f"EXISTS ({keys}) AND {key} = ANY (ARRAY({keys}))"
+    return {f"{name}_keys": " UNION ALL ".join(found), name: f"{change} WHERE {chosen} {returning}"}
 
 
-def _unlocked(where: str) -> str:
-    return f"seq = ANY ({_lockable(where)})"
-
-
-def _delete_timers(where: str) -> str:
-    return f"DELETE FROM {{outbox}} WHERE {_unlocked(f'timeout IS NOT NULL AND {where}')}"
+def _unqueue(name: str, given: str, *wheres: str) -> dict[str, str]:
+    found = (_for_each(given, "outbox", "seq", where) for where in wheres)
+    return _changing(name, "DELETE FROM {outbox}", "seq", *found)
 
 
 _GIVEN = """SELECT CAST(CAST(:relayer_parts AS text) AS jsonb) AS parts,
     coalesce(CAST(:relayer_now AS timestamptz), statement_timestamp()) AS now OFFSET 0"""
 _IS_SET_AGAIN = """coalesce((SELECT parts -> 'replaced' FROM relayer_given), '[]')
     @> jsonb_build_array(jsonb_build_object('of_saga', subject, 'of_name', name))"""
-_IS_HELD = f"held_since IS NOT NULL AND claim IS NULL AND {_among('changed')}"
+# One that is already due stays as it is, or each change would rewrite them all. The latest is looked at first, since a
+# bitmap scan would pass the dead index entries of all that it woke before, each time.
+_IS_ASLEEP = """held_since IS NOT NULL AND claim IS NULL AND due_at > (SELECT now FROM relayer_given)
+    AND (SELECT now FROM relayer_given) < (
+        SELECT due_at FROM {outbox} WHERE subject = of_saga AND held_since IS NOT NULL AND due_at IS NOT NULL
+        ORDER BY due_at DESC LIMIT 1)"""
 _PARTS = {
     # As `leftovers.remove`. One statement must not both delete a timeout's row and set it again.
     "started": {
         "relayer_old_history": f"DELETE FROM {{history}} WHERE {_among('started')}",
         "relayer_old_timeouts": f"DELETE FROM {{timeouts}} WHERE {_among('started')} AND NOT {_IS_SET_AGAIN}",
-        "relayer_old_rows": f"""DELETE FROM {{outbox}} WHERE seq = ANY (
-            {_lockable(f"timeout IS NOT NULL AND {_among('started')}")}
-            || {_lockable(f"undo IS NOT NULL AND {_among('started')}")})""",
+        **_unqueue("relayer_old_rows", _sagas("started"), "timeout IS NOT NULL", "undo IS NOT NULL"),
         "relayer_old_letters": f"""DELETE FROM {{dead_letters}}
             WHERE {_among("started")} AND (timeout IS NOT NULL OR undo IS NOT NULL)""",
     },
     "ended": {
         "relayer_ended": f"DELETE FROM {{timeouts}} WHERE {_among('ended')}",
-        "relayer_ended_timers": _delete_timers(_among("ended")),
+        **_unqueue("relayer_ended_timers", _sagas("ended"), "timeout IS NOT NULL"),
     },
     "replaced": {
         "relayer_named": """SELECT named.* FROM relayer_given,
             jsonb_to_recordset(parts -> 'replaced') AS named (of_saga text, of_name text, id text)""",
-        "relayer_old_timers": "DELETE FROM {outbox} WHERE "
-        + _named("{outbox}", "seq", "timeout", locking="FOR UPDATE SKIP LOCKED"),
-        "relayer_cancelled": "DELETE FROM {timeouts} WHERE "
-        + _named("{timeouts}", "ctid", "name", where="WHERE id IS NULL"),
+        **_unqueue("relayer_old_timers", "SELECT * FROM relayer_named", "timeout = of_name"),
+        **_changing(
+            "relayer_cancelled",
+            "DELETE FROM {timeouts}",
+            "ctid",
+            _for_each("SELECT * FROM relayer_named WHERE id IS NULL", "timeouts", "ctid", "name = of_name"),
+        ),
         "relayer_made_current": """INSERT INTO {timeouts} (subject, name, message_id)
             SELECT * FROM relayer_named WHERE id IS NOT NULL
             ON CONFLICT (subject, name) DO UPDATE SET message_id = excluded.message_id""",
     },
-    "changed": {
-        "relayer_woken": f"""UPDATE {{outbox}} SET due_at = (SELECT now FROM relayer_given)
-            WHERE {_unlocked(f"{_IS_HELD} AND due_at > (SELECT now FROM relayer_given)")} RETURNING consumer"""
-    },
+    "changed": _changing(
+        "relayer_woken",
+        "UPDATE {outbox} SET due_at = (SELECT now FROM relayer_given)",
+        "seq",
+        _for_each(_sagas("changed"), "outbox", "seq", _IS_ASLEEP),
+        returning="RETURNING consumer",
+    ),
     "history": {
         "relayer_recorded": f"""INSERT INTO {{history}} ({", ".join(_HISTORY_COLUMNS)})
             SELECT {decoded(_HISTORY_COLUMNS)}
