@@ -73,6 +73,13 @@ def pgbouncer(session):
 
 
 @nox.session
+def released(session):
+    """Run the first release's worker, from the git history, beside this one."""
+    session.install("-e", ".[dev]")
+    session.run("pytest", "tests/compatibility/beside_version_1.py", *session.posargs)
+
+
+@nox.session
 def newest_postgres(session):
     """Run the PostgreSQL tests on the binaries in RELAYER_TEST_POSTGRES_BIN."""
     if "RELAYER_TEST_POSTGRES_BIN" not in os.environ:

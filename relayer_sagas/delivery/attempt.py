@@ -11,9 +11,10 @@ from relayer_sagas.base.runtime import Scope
 from relayer_sagas.delivery import batches, telemetry
 from relayer_sagas.delivery.consumer import Consumer
 from relayer_sagas.delivery.delivery import Delivery
+from relayer_sagas.delivery.diagnosis import AttemptFailed
 from relayer_sagas.delivery.dispatch import abandon, dispatch
 from relayer_sagas.delivery.renewals import can_renew
-from relayer_sagas.delivery.unit_of_work import AttemptFailed, UnitOfWork
+from relayer_sagas.delivery.unit_of_work import UnitOfWork
 from relayer_sagas.delivery.writer import Committed
 from relayer_sagas.storage.queue import outbox
 from relayer_sagas.storage.records import Admission, Preload, QueuedMessage

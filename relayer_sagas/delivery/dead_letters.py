@@ -10,9 +10,10 @@ from sqlalchemy import Row as Record
 
 from relayer_sagas.base.errors import ConfigurationError, DeadLetterNotFoundError
 from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery.diagnosis import AttemptFailed
 from relayer_sagas.delivery.environment import Environment
 from relayer_sagas.delivery.registry import HasRegistry, Registry
-from relayer_sagas.delivery.unit_of_work import AttemptFailed, UnitOfWork
+from relayer_sagas.delivery.unit_of_work import UnitOfWork
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.storage.queue import dead_letters
 from relayer_sagas.storage.queue.dead_letters import Conditions

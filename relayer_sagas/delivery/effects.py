@@ -1,6 +1,5 @@
 """Everything that a transaction can buffer until it writes, and the buffer, which follows a session's savepoints."""
 
-import re
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -9,16 +8,12 @@ from sqlalchemy import event
 from sqlalchemy.orm import Session, SessionTransaction
 
 from relayer_sagas.base.errors import DeliveryError
+from relayer_sagas.delivery.savepoints import Savepoints
 from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.storage.records import Entry, QueuedMessage, WriteSet
 from relayer_sagas.storage.state.observers import passive
 
-_SAVEPOINT = re.compile(
-    r"\s*((?P<begins>savepoint)|rollback(\s+(work|transaction))?\s+to(\s+savepoint)?)"
-    r'\s+("(?P<quoted>[^"]+)"|(?P<name>[\w$]+))',
-    re.IGNORECASE,
-)
 _SAGA_IN_SAVEPOINT = (
     "A savepoint that was made on the connection, or in SQL, was rolled back around a saga, whose state it cannot "
     "restore. Use ctx.session.begin_nested()."
@@ -131,7 +126,6 @@ class EffectBuffer(list[Effect]):
     def __init__(self) -> None:
         self.mutex = threading.Lock()  # under it, a send from another thread is either written or refused
         self.order_groups: set[str] = set()  # those that a row has left, which advance at the commit
-        self.savepoints: dict[str, int] = {}  # those seen in SQL, by name, each with the length when it began
 
     def follow(self, session: Session, rolled_back: Callable[[SessionTransaction], None] | None = None) -> None:
         """Start before anything is added, or before the first savepoint begins."""
@@ -166,15 +160,9 @@ class EffectBuffer(list[Effect]):
             elif transaction.parent is None:
                 self.clear()
 
-    def follow_sql(self, sql: str, earliest: int = 0) -> None:
-        """For savepoints that the session knows nothing of. One that was not seen began at `earliest`, or before."""
-        if not (found := _SAVEPOINT.match(sql)):
+    def follow_sql(self, savepoints: Savepoints, sql: str) -> None:
+        if (start := savepoints.follow(sql, len(self))) is None:
             return
-        name = found["quoted"] or found["name"].lower()
-        if found["begins"]:
-            self.savepoints[name] = len(self)
-            return
-        start = self.savepoints.get(name, earliest)
         ran_saga = any(type(effect) in (Changed, AbortedStep) for effect in self[start:])
         del self[start:]
         if ran_saga:  # a savepoint of the session's own takes this back too

@@ -12,11 +12,12 @@ from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery.conflicts import is_conflict
 from relayer_sagas.delivery.consumer import Consumer
 from relayer_sagas.delivery.delivery import Delivery
+from relayer_sagas.delivery.diagnosis import AttemptFailed
 from relayer_sagas.delivery.failure import recording
 from relayer_sagas.delivery.failure.policy import CONFLICT_BUDGET, Verdict
 from relayer_sagas.delivery.failure.text import for_log, summary
 from relayer_sagas.delivery.lost_connections import LOSSES_ALLOWED
-from relayer_sagas.delivery.unit_of_work import AttemptFailed, UnitOfWork
+from relayer_sagas.delivery.unit_of_work import UnitOfWork
 from relayer_sagas.delivery.writer import Committed
 from relayer_sagas.storage.connection import Fault, WatchedConnection
 from relayer_sagas.storage.dialect import Dialect

@@ -16,7 +16,7 @@ from relayer_sagas.storage.slot import ConnectionSlot
 logger = logging.getLogger("relayer_sagas")
 
 _RENEWALS_IN_A_LEASE = 4
-_TICK_SECONDS = 0.05
+_TICK_SECONDS = 0.1
 
 
 @dataclass(slots=True)
@@ -41,6 +41,7 @@ class Renewals:
         self._lock = threading.Lock()
         self._claims: dict[QueuedMessage, _Claim] = {}
         self._job: Job | None = None
+        self._is_failing = False
 
     def keep(self, runtime: Runtime, database: Database, row: QueuedMessage, lease: float, seconds: float) -> None:
         """Renew a claim that was just made, for up to so many seconds."""
@@ -49,6 +50,10 @@ class Renewals:
             self._claims[row] = _Claim(row.seq, row.claim, lease, now + seconds, now + lease / _RENEWALS_IN_A_LEASE)
             if self._job is None or not self._job.is_alive():
                 self._job = runtime.spawn_thread(partial(self._run, database), "relayer-renewals")
+
+    def is_running(self, row: QueuedMessage) -> bool:
+        with self._lock:
+            return any((claim.seq, claim.token) == (row.seq, row.claim) for claim in self._claims.values())
 
     def drop(self, row: QueuedMessage) -> None:
         with self._lock:
@@ -76,7 +81,8 @@ class Renewals:
             return [claim for claim in self._claims.values() if claim.renew_at <= now]
 
     def _renew(self, slot: ConnectionSlot, claims: list[_Claim]) -> None:
-        started, share = monotonic(), 1 / _RENEWALS_IN_A_LEASE
+        """After a failure it tries at each tick, so as to be back before a worker that takes over has started."""
+        started = monotonic()
         try:
             with slot.transaction() as connection:
                 now = slot.database.now(connection)
@@ -84,8 +90,11 @@ class Renewals:
                     until = now + timedelta(seconds=min(claim.lease, claim.ends_at - started))
                     outbox.prolong(slot.database.tables, connection, claim.seq, claim.token, until)
         except Exception as error:
-            logger.warning("The claims of running handlers were not renewed, and may pass to another worker. %s", error)
+            if not self._is_failing:
+                logger.warning("The claims of running handlers are not being renewed, and may pass on. %s", error)
+            self._is_failing = True
             slot.release()
-            share /= 2
+            return
+        self._is_failing = False
         for claim in claims:
-            claim.renew_at = started + claim.lease * share
+            claim.renew_at = started + claim.lease / _RENEWALS_IN_A_LEASE

@@ -13,10 +13,10 @@ from relayer_sagas.delivery.attempt import DEFAULT_LEASE, Attempt
 from relayer_sagas.delivery.conflicts import LostCreationError, is_conflict
 from relayer_sagas.delivery.consumer import Consumer
 from relayer_sagas.delivery.contention import Contention
+from relayer_sagas.delivery.diagnosis import AttemptFailed
 from relayer_sagas.delivery.failure.policy import CONFLICT_BUDGET, DEATHS_ALLOWED, too_many_deaths
 from relayer_sagas.delivery.lost_connections import LostConnections
 from relayer_sagas.delivery.recovery import recover
-from relayer_sagas.delivery.unit_of_work import AttemptFailed
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.storage.queue import order_groups, outbox
 from relayer_sagas.storage.records import QueuedMessage
@@ -72,6 +72,9 @@ class Runner:
                 continue
             if row.starts is None:
                 outcomes += self._run(slot, batch)
+                continue
+            if self._environment.renewals.is_running(row):  # here, and its claim ran out in an outage
+                outcomes.append(None)
                 continue
             with slot.transaction() as connection:
                 until = slot.database.now(connection) + timedelta(seconds=lease)

@@ -4,7 +4,6 @@ import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import Enum, auto
 from functools import partial
@@ -14,12 +13,13 @@ from sqlalchemy.exc import IntegrityError, SAWarning
 from sqlalchemy.orm import InstanceState, Session, SessionTransaction
 from sqlalchemy.orm.exc import StaleDataError
 
-from relayer_sagas.base.errors import DatabaseUnavailableError, DeliveryError
-from relayer_sagas.base.interruptions import Duplicate
+from relayer_sagas.base.errors import DeliveryError
 from relayer_sagas.base.runtime import Runtime, Scope
-from relayer_sagas.delivery.conflicts import ConflictError, LostCreationError, is_conflict
+from relayer_sagas.delivery.conflicts import LostCreationError, is_conflict
 from relayer_sagas.delivery.deadline import Deadline
+from relayer_sagas.delivery.diagnosis import AttemptFailed, caused, diagnose, settle_doubt
 from relayer_sagas.delivery.effects import AfterWrite, Effect, EffectBuffer
+from relayer_sagas.delivery.savepoints import Savepoints
 from relayer_sagas.delivery.session import (
     DeliverySession,
     close_session,
@@ -48,18 +48,6 @@ class Phase(Enum):
     OPEN = auto()
     COMMITTING = auto()
     CLOSED = auto()
-
-
-@dataclass(eq=False)
-class AttemptFailed(Exception):
-    """A unit of work was rolled back, or its commit was not answered."""
-
-    cause: BaseException  # the true one, whatever application code made of it
-    is_in_doubt: bool  # COMMIT may have been sent
-    is_unreachable: bool  # the database is out
-    has_failed_statement: bool
-    is_overdue: bool
-    was_cut: bool  # the database let it begin, and then the connection was lost
 
 
 class UnitOfWork:
@@ -113,7 +101,7 @@ class UnitOfWork:
         if error is None or failure is None:
             return
         if not self._runtime.is_cancellation(error):
-            raise self._settle_doubt(failure) from None
+            raise settle_doubt(failure, self.slot, self.connection) from None
 
     @property
     def is_open(self) -> bool:
@@ -133,7 +121,8 @@ class UnitOfWork:
             connection.begin()
         if self._session_commits or self.session.dispatch.after_begin:  # a listener may have to come first
             self.session.connection()
-        connection.guarded, connection.on_sql, self.used_sql = True, self.effects.follow_sql, False
+        connection.guarded, self.used_sql = True, False
+        connection.on_sql = partial(self.effects.follow_sql, Savepoints())
         self._root, self._session_root = connection.get_transaction(), compat.autobegin(self.session)
         self.database.dialect.begin_writing(connection)
         return connection
@@ -188,7 +177,7 @@ class UnitOfWork:
             try:
                 self._writer.write(self.require_connection(), self.now)
             except Exception as error:
-                self.fail(_caused(DeliveryError("The writes of an earlier delivery of this batch failed."), error))
+                self.fail(caused(DeliveryError("The writes of an earlier delivery of this batch failed."), error))
 
     def take_preloaded(self, saga_id: str) -> tuple[bool, Any]:
         """Whether the state was loaded ahead and a query would still find the same; and if so, its row or None."""
@@ -359,45 +348,15 @@ class UnitOfWork:
     def _note_lost_race(self, error: IntegrityError) -> None:
         is_unique = self.database.dialect.classify(error.orig) is Fault.UNIQUE
         if is_unique and self.states.was_inserting(error, self.database.engine.dialect):
-            self.fatal_error = self.fatal_error or _caused(LostCreationError("Another created this saga first."), error)
+            self.fatal_error = self.fatal_error or caused(LostCreationError("Another created this saga first."), error)
 
     def _diagnose(self, error: BaseException) -> AttemptFailed:
-        connection, is_overdue = self.connection, self.deadline.has_passed
-        outage: BaseException | None = self.slot.outage if connection is None else None
-        if connection and connection.outage and (connection.silent or not is_overdue):
-            outage = _caused(self.slot.unavailable(connection.outage), error)
-        if outage is not None:
-            cause = outage
-        elif is_overdue and not isinstance(self.fatal_error, Duplicate):
-            cause = _caused(out_of_time(self.deadline.time_limit), error)
-        elif self.fatal_error is not None:
-            cause = self.fatal_error
-        elif connection and connection.is_conflicted:
-            cause = _caused(ConflictError(f"The database reported: {connection.failure}"), error)
-        else:
-            cause = error
-        return AttemptFailed(
-            cause,
-            is_in_doubt=self.phase is Phase.COMMITTING and not is_conflict(cause),
-            is_unreachable=outage is not None,
-            has_failed_statement=bool(
-                connection and (connection.failure is not None or not (self.session.is_active or self._is_prepared))
-            ),
-            is_overdue=is_overdue,
-            was_cut=bool(outage and connection and connection.is_under_way),
-        )
-
-    def _settle_doubt(self, failure: AttemptFailed) -> AttemptFailed:
-        """After the rollback: an error that looked like an outage was one only if this connection cannot write now."""
         connection = self.connection
-        if connection is None or connection.suspect is None or failure.is_unreachable or failure.is_overdue:
-            return failure
-        if self.slot.connection is not connection or connection.outage or connection.invalidated:
-            return replace(failure, cause=self.slot.unavailable(connection.suspect), is_unreachable=True, was_cut=True)
-        try:
-            self.slot.require_writable()
-        except DatabaseUnavailableError as outage:
-            return replace(failure, cause=outage, is_unreachable=True)
+        failure = diagnose(error, self.fatal_error, self.slot, connection, self.deadline)
+        failure.is_in_doubt = self.phase is Phase.COMMITTING and not is_conflict(failure.cause)
+        if connection is not None:
+            is_usable = self.session.is_active or self._is_prepared
+            failure.has_failed_statement = connection.failure is not None or not is_usable
         return failure
 
 
@@ -405,10 +364,3 @@ def unit_of(session: Session, database: Database) -> UnitOfWork | None:
     """The unit of work of a delivery's session, if that is on this database."""
     unit = session.relayer_unit if isinstance(session, DeliverySession) else None
     return unit if isinstance(unit, UnitOfWork) and unit.database is database else None
-
-
-def _caused(error: BaseException, cause: BaseException) -> BaseException:
-    if type(cause) is type(error):
-        return cause
-    error.__cause__ = cause
-    return error

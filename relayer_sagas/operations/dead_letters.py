@@ -42,7 +42,7 @@ def conditions(wiring: Wiring, which: DeadLetterFilter) -> Conditions:
     if moment is not None and not (isinstance(moment, datetime) and moment.utcoffset() is not None):
         raise MessageError(f"failed_before must be a datetime with a time zone, not {moment!r}.")
     texts = {name: searchable(value, f"The filter {name}") for name, value in values.items()}
-    return search.matching(wiring.database.dialect, ids=ids, failed_before=moment, **texts)
+    return search.matching(wiring.database.tables, wiring.database.dialect, ids=ids, failed_before=moment, **texts)
 
 
 def page(wiring: Wiring, which: DeadLetterFilter, after: int | str | None, limit: int) -> Page[DeadLetterSummary]:

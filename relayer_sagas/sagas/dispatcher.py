@@ -36,7 +36,7 @@ class SagaDispatcher(StateRepository):
         if delivery.row.purpose is Purpose.COMPENSATION:
             return self.compensator.undo(delivery, self.definition.compensate)
         with SagaCall(self, delivery) as call:
-            loaded = self._load(call) or self._load_again_alone(call)
+            loaded = self._load(call) if self._has_unique_key(delivery) else self._load_or_take_turn(call)
             if loaded is None:
                 loaded = self._create(call)
             else:
@@ -80,13 +80,25 @@ class SagaDispatcher(StateRepository):
             loaded.expected = getattr(loaded.row, self.store.version_attribute)
         return loaded
 
-    def _load_again_alone(self, call: SagaCall) -> Loaded | None:
-        """The application's query may match on anything, with no unique key behind it. So starts take turns."""
-        unit = call.delivery.unit
-        if self.is_keyed or isinstance(self.store, DocumentStore) or unit.database.dialect.max_writers == 1:
-            return None
-        tenant = call.delivery.envelope.tenant if self.store.is_tenanted else None
-        unit.database.dialect.lock_creation(unit.lend_connection(), saga_id_of(self.store.name, tenant, ""))
+    def _has_unique_key(self, delivery: Delivery) -> bool:
+        """Whether two starts of one saga are sure to collide."""
+        return self.is_keyed or isinstance(self.store, DocumentStore) or delivery.unit.database.dialect.max_writers == 1
+
+    def _load_or_take_turn(self, call: SagaCall) -> Loaded | None:
+        """Starts whose queries looked for a value in common may be for one saga, so they take turns, and ask again."""
+        delivery = call.delivery
+        connection, values = delivery.unit.lend_connection(), list[object]()
+        connection.asked_for = values
+        try:
+            if loaded := self._load(call):
+                return loaded
+        finally:
+            connection.asked_for = None
+        tenant = delivery.envelope.tenant if self.store.is_tenanted else None
+        # In one spelling, since a column or the query may ignore case and blanks.
+        texts = {ascii(str(value).strip().casefold()) for value in values if value != tenant}
+        names = [saga_id_of(self.store.name, tenant, text) for text in texts or [""]]
+        delivery.unit.database.dialect.lock_creation(connection, names)
         return self._load(call)
 
     def _ask_locking(self, call: SagaCall, load: Method) -> Loaded | None:

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 import sqlalchemy.util
-from sqlalchemy import Connection, Engine, QueuePool
+from sqlalchemy import Connection, CursorResult, Engine, QueuePool
 from sqlalchemy.orm import InstanceState, Session, SessionTransaction
 from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.orm.session import SessionTransactionState
@@ -51,6 +51,12 @@ def roll_back_driver(connection: Connection) -> None:
 def set_options(connection: Connection, options: Any) -> None:
     """Go back to what `get_execution_options()` gave. `execution_options()` can only add."""
     connection._execution_options = options
+
+
+def values_of_query(result: CursorResult[Any]) -> list[object]:
+    """What was bound to its parameters, before any type converted it. Nothing for a write, or the driver's SQL."""
+    context: Any = result.context
+    return [] if context.is_crud or context.compiled is None else list(context.compiled_parameters[0].values())
 
 
 def is_autocommit(connection: Connection) -> bool:

@@ -12,16 +12,17 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple, NoReturn, Protocol
 
-from sqlalchemy import Engine, RollbackToSavepointClause, SavepointClause, TextClause, event
-from sqlalchemy.engine import ExceptionContext
+from sqlalchemy import Engine, ReleaseSavepointClause, RollbackToSavepointClause, SavepointClause, TextClause, event
+from sqlalchemy.engine import CursorResult, ExceptionContext
 
 from relayer_sagas.base.errors import DatabaseUnavailableError, DeliveryError, TimeLimitError
-from relayer_sagas.storage.compat import InterceptedConnection, driver_of, set_options
+from relayer_sagas.storage.compat import InterceptedConnection, driver_of, set_options, values_of_query
 
 SILENCE_SECONDS = 10.0  # a call to a server that has no answer for this long is looked into
 
 _ENDING = re.compile(r"\s*(commit|end|abort|rollback(?!(\s+(work|transaction))?\s+to\b))\b", re.IGNORECASE)
-_TEXTS = (str, TextClause, SavepointClause, RollbackToSavepointClause)
+_VERBS = {SavepointClause: "SAVEPOINT", RollbackToSavepointClause: "ROLLBACK TO", ReleaseSavepointClause: "RELEASE"}
+_TEXTS = (str, TextClause, *_VERBS)
 
 
 class Fault(Enum):
@@ -58,6 +59,7 @@ class WatchedConnection(InterceptedConnection):
     is_under_way = False
     suspect: BaseException | None = None  # such an error
     on_sql: Callable[[str], None] | None = None  # hears of savepoints, and of other statements written as text
+    asked_for: list[object] | None = None  # while it is set, the values of each query's parameters
     waiting_since: float | None = None  # set while a call to the server is unanswered
     deadline: float | None = None  # when the running attempt's time is up
     time_limit = 0.0
@@ -126,6 +128,8 @@ class WatchedConnection(InterceptedConnection):
             self.waiting_since = None
         if sql and type(args[0]) is RollbackToSavepointClause:
             self.failure = self.suspect = None
+        if self.asked_for is not None and isinstance(result, CursorResult):
+            self.asked_for += values_of_query(result)
         if sql and self.on_sql:
             self.on_sql(sql)
         return result
@@ -190,8 +194,8 @@ def _ping(do_ping: Callable[[Any], bool], dbapi_connection: Any) -> bool:
 
 
 def _text_of(statement: Any) -> str:
-    if isinstance(statement, SavepointClause | RollbackToSavepointClause):
-        return f"{'SAVEPOINT' if isinstance(statement, SavepointClause) else 'ROLLBACK TO'} {statement.ident}"
+    if verb := _VERBS.get(type(statement)):
+        return f"{verb} {statement.ident}"
     return str(getattr(statement, "text", statement))
 
 

@@ -191,8 +191,8 @@ class Dialect:
         """In a transaction that has called `begin_writing`."""
         states.lock(session, mapper, identities)
 
-    def lock_creation(self, connection: Connection, name: str) -> None:
-        """Wait for any other transaction that has called this with that name to end."""
+    def lock_creation(self, connection: Connection, names: Collection[str]) -> None:
+        """Wait for the end of any other transaction that has called this with one of these names."""
         connection.execute(select(self.tables.version).with_for_update())
 
     def load_states(self, session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> Sequence[Any]:

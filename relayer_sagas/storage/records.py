@@ -46,6 +46,7 @@ class QueuedMessage:
     at: datetime | None = None  # when a new row falls due; if None, `delay` seconds after it is written
     delay: float = 0.0
     lease: float = 0.0  # the seconds that its claim is for
+    taken_until: datetime | None = None  # the end of a claim whose token is still another worker's too
     size: int = 0  # of a claimed row's body and headers
     has_body: bool = True  # if not, its envelope lacks both until `bodies.load`
 

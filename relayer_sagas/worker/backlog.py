@@ -2,6 +2,7 @@
 
 It serves the consumer that has the fewest threads, and of those the one that has had the least time. That consumer's
 oldest row whose saga is not busy starts. If it has none, the thread claims for it, skipping sagas that have a queue.
+Sagas that keep coming back in a deep backlog share that consumer's time equally with all its others.
 """
 
 import threading
@@ -14,7 +15,7 @@ from relayer_sagas.storage.records import Claimed, ClaimRequest, QueuedMessage
 from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.worker.shares import Share
 
-_NOTICE_SECONDS = 0.2  # before running what was taken over, so that a live worker can still record its failure
+_NOTICE_SECONDS = 0.4  # before running what was taken over, so that a live worker can still renew it, or record it
 _BETWEEN_CLAIMS = 0.05  # while there is quick work to do, so that a trickle for one consumer is not claimed row by row
 _LARGEST_WAITING_BODY = 2**16  # a larger one is read when its turn comes
 
@@ -36,7 +37,9 @@ class Backlog:
         self.is_deep = False  # whether the last claim left more behind
         self._lease = lease
         self._lock = threading.Lock()
-        self._shares = {name: Share(processor, concurrency) for name, processor in processors.items()}
+        self._shares = {
+            name: Share(processor, concurrency, rotates=bool(runtime)) for name, processor in processors.items()
+        }
         self._active = dict(self._shares)  # all that are not idle
         self._least_spent = 0.0  # a consumer that was idle starts from here, and so saves up no time
         self._returned: list[QueuedMessage] = []
@@ -80,7 +83,7 @@ class Backlog:
             slot.ensure_deliverable()
             claimed = slot.database.dialect.claim(slot, request)
             if self._runtime and any(row.starts is not None for row in claimed.rows):
-                self._runtime.sleep(min(_NOTICE_SECONDS, self._lease / 4))
+                self._runtime.sleep(min(_NOTICE_SECONDS, self._lease / 3))
         finally:
             with self._lock:
                 self._is_claiming, self._claimed_at, self.is_deep = False, monotonic(), False
@@ -90,6 +93,7 @@ class Backlog:
                 for name, count in claimed.found.items():
                     if is_full or count >= request.quotas[name]:
                         self._want(name)
+                        self._shares[name].is_deep = True
                         self.is_deep = True
                 if request.skip:
                     self._shares[next(iter(request.quotas))].note_skip(request.skip, claimed)
@@ -97,9 +101,9 @@ class Backlog:
     def finish(self, rows: list[QueuedMessage], saga_ids: set[str], seconds: float) -> None:
         with self._lock:
             self._busy -= saga_ids
-            if rows[0].starts is not None:
+            if rows[0].starts:
                 self._has_suspect = False
-            self._shares[rows[0].consumer].finish(len(rows), seconds)
+            self._shares[rows[0].consumer].finish(len(rows), saga_ids, seconds)
             # What it sent or woke is announced, but not the next of an order group.
             if not self._is_told:
                 self._want(None)
@@ -152,8 +156,8 @@ class Backlog:
             self._idle.pop().set()
 
     def _is_free(self, row: QueuedMessage) -> bool:
-        # Rows that may have killed a worker run one at a time, so that a death is laid to the right one.
-        return row.saga_id not in self._busy and not (self._has_suspect and row.starts is not None)
+        # Rows that were running at a second death run one at a time, so that the next is laid to the right one.
+        return row.saga_id not in self._busy and not (self._has_suspect and row.starts)
 
     def _rank(self, share: Share) -> tuple[int, float]:
         return share.running, max(share.spent, self._least_spent)
@@ -162,7 +166,7 @@ class Backlog:
         """The consumers that have a row to start, each with the first; and those that a claim could give one."""
         runnable, wanting = {}, []
         for name, share in tuple(self._active.items()):
-            if first := next(filter(self._is_free, share.waiting), None):
+            if first := share.first(self._is_free):
                 runnable[share] = first
             elif not self._is_claiming and share.may_claim():
                 wanting.append(share)
@@ -188,7 +192,7 @@ class Backlog:
     def _start(self, share: Share, first: QueuedMessage) -> list[QueuedMessage]:
         share.spent = self._least_spent = max(share.spent, self._least_spent)
         rows = share.take(first, self._is_free)
-        self._has_suspect |= first.starts is not None
+        self._has_suspect |= bool(first.starts)
         self._busy |= saga_ids_of(rows)
         return rows
 

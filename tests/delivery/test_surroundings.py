@@ -79,6 +79,14 @@ def in_sql(session, *, keeps):
     session.execute(text("RELEASE mine" if keeps else "rollback to savepoint mine"))
 
 
+@contextlib.contextmanager
+def under_a_name_that_is_used_again(session, *, keeps):
+    session.execute(text("-- it's mine\nSAVEPOINT s"))
+    yield
+    for sql in ("SAVEPOINT s", "SELECT '; rollback to s'", "RELEASE s", "RELEASE s" if keeps else "ROLLBACK TO s"):
+        session.execute(text(sql))
+
+
 def send_around(savepoint, session, send):
     send(Pong("before"))
     with savepoint(session, keeps=False):
@@ -87,7 +95,7 @@ def send_around(savepoint, session, send):
         send(Pong("kept"))
 
 
-@pytest.mark.parametrize("savepoint", [on_the_connection, in_sql])
+@pytest.mark.parametrize("savepoint", [on_the_connection, in_sql, under_a_name_that_is_used_again])
 def test_a_deliverys_sends_follow_any_savepoint(app, savepoint):
     def handle(ping: Ping, ctx):
         send_around(savepoint, ctx.session, ctx.send)
@@ -97,13 +105,25 @@ def test_a_deliverys_sends_follow_any_savepoint(app, savepoint):
     assert notes(app) == ["before", "kept"]
 
 
-@pytest.mark.parametrize("savepoint", [on_the_connection, in_sql])
+@pytest.mark.parametrize("savepoint", [on_the_connection, in_sql, under_a_name_that_is_used_again])
 def test_the_applications_own_sends_follow_any_savepoint(app, savepoint):
     open_shop(app)
     with app.session() as session, session.begin():
         app.run_sync(session, lambda sync: send_around(savepoint, sync, lambda pong: app.real.send(sync, pong)))
     app.run_until_idle()
     assert notes(app) == ["before", "kept"]
+
+
+def test_a_savepoint_in_another_database_takes_no_send_back(postgres_url, sqlite_url):
+    app, other = SyncApp(postgres_url), SyncApp(sqlite_url)
+    open_shop(app)
+    with app.session(binds={Order: other.engine}) as session, session.begin():
+        savepoint = session.connection(bind_arguments={"mapper": Order}).begin_nested()
+        app.send(session, Pong())
+        savepoint.rollback()
+    assert len(outbox(app)) == 1
+    app.close()
+    other.close()
 
 
 def test_a_savepoint_that_cannot_restore_a_saga_is_refused(app):

@@ -3,6 +3,8 @@ from contextlib import closing
 
 import pytest
 from alembic import command
+from alembic.operations import Operations
+from alembic.runtime.migration import MigrationContext
 from sqlalchemy import MetaData, select, update
 
 from relayer_sagas import ConfigurationError, Relayer
@@ -126,3 +128,17 @@ def test_an_unknown_version_is_refused(version):
 def test_migrate_outside_a_revision_names_the_alternative():
     with pytest.raises(ConfigurationError, match="create_tables"):
         migrate()
+
+
+def test_the_second_step_rewrites_no_table(postgres_url):
+    engine = engine_for(postgres_url)
+    files = "SELECT relname, relfilenode FROM pg_class WHERE relname ~ '^relayer_' AND relkind = 'r' ORDER BY 1"
+    with engine.begin() as connection, Operations.context(MigrationContext.configure(connection)):
+        migrate()
+        before = connection.exec_driver_sql(files).all()
+        assert connection.exec_driver_sql("SELECT * FROM relayer_schema").all() == [(1, 1)]
+        migrate(1, 2)
+        assert connection.exec_driver_sql(files).all() == before
+        assert connection.exec_driver_sql("SELECT * FROM relayer_schema").all() == [(2, 1)]
+        migrate()  # an old revision, after create_tables() has gone further
+        assert connection.exec_driver_sql("SELECT * FROM relayer_schema").all() == [(2, 1)]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 
 import pytest
 from sqlalchemy import String, TypeDecorator, select
@@ -171,6 +172,17 @@ def test_starts_at_once_by_a_column_that_is_not_unique_make_one_saga(postgres_ap
 
     assert together(*map(start, apps)) == [Outcome.APPLIED] * 4
     assert apps[0].scalars(select(Claim.log)) == ["xxxx"]
+
+
+def test_starts_that_looked_for_different_values_run_side_by_side(postgres_apps):
+    both = Barrier(2)
+
+    class Meeting(Claiming):
+        def transition(self, claim, message, ctx):
+            both.wait()
+
+    starts = [partial(serve(postgres_apps(), Meeting()).deliver, Envelope.of(Did(book, "x"))) for book in "ab"]
+    assert together(*starts) == [Outcome.APPLIED] * 2
 
 
 def test_a_saga_with_nothing_to_undo_is_rejected_in_one_delivery(app):

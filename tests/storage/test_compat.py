@@ -231,3 +231,9 @@ def test_a_sessions_connections_are_known_without_asking_for_one(engine):
     with Session(engine) as session, session.begin():
         assert compat.connections_of(session) == set()
         assert {session.connection()} == compat.connections_of(session)
+
+
+def test_a_querys_values_are_known_and_a_writes_are_left_out(engine):
+    with engine.connect() as connection:
+        assert compat.values_of_query(connection.execute(select(Account).where(Account.id == 7))) == [7]
+        assert compat.values_of_query(connection.execute(Account.__table__.delete().where(Account.id == 7))) == []

@@ -258,3 +258,18 @@ def test_sigterm_ends_a_worker_whose_every_connection_is_silent(relayer, proxy, 
     proxy.silence(new_connections=True)
     worker.signal(signal.SIGTERM)
     assert worker.wait(timeout=9) == 0, worker.output
+
+
+def test_silence_during_a_delivery_is_waited_for_once_not_twice(proxy, direct_postgres_url, monkeypatch):
+    """The connection on which the worker would ask about it has gone silent too."""
+    monkeypatch.setattr(supervisor, "SILENCE_SECONDS", bound := 4.0)
+    is_ready = Event()
+    app = equip(SyncApp(proxy.url), before=once(lambda: (is_ready.wait(), proxy.silence())))
+    app.post(Note(0))
+    with app.worker(concurrency=1), connect(direct_postgres_url) as connection:
+        resting = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND state = 'idle'"
+        wait_until(lambda: connection.execute(resting).rowcount >= 2)  # for upkeep, and for listening
+        is_ready.set()
+        await_notes(direct_postgres_url, 1, timeout=2 * bound)
+        proxy.cut()
+    app.close()

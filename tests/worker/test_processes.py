@@ -48,7 +48,7 @@ def test_a_hot_saga_in_several_processes_counts_every_reply_with_no_retries(url,
 
 
 def test_a_message_that_kills_its_worker_is_dead_lettered_and_those_claimed_with_it_succeed(url, shop_at, processes):
-    app, healthy, later = shop_at(url), [str(number) for number in range(9)], ["a", "b", "c"]
+    app, healthy, later = shop_at(url), [str(number) for number in range(9)], ["a", "b"]
 
     def die_beside(bystanders):
         env = {"SHOP_URL": url, "SHOP_BYSTANDERS": "0" if url.startswith("sqlite") else str(bystanders)}
@@ -58,7 +58,8 @@ def test_a_message_that_kills_its_worker_is_dead_lettered_and_those_claimed_with
 
     app.post(Ping("die"), *map(Ping, healthy))
     die_beside(9)
-    for text in later:  # three more deaths, each after a recorded start
+    die_beside(9)  # after one death they still run side by side
+    for text in later:  # two more deaths, each after a recorded start
         # Each waits until the second thread has chosen: this new message, or wrongly one of the nine ahead of it.
         app.post(Ping(text))
         die_beside(1)

@@ -84,6 +84,20 @@ def test_other_sagas_run_past_a_long_queue_for_one(postgres_app, gate, size):
         gate.let(1000)
 
 
+@pytest.mark.parametrize("busy", [1, 6])
+def test_sagas_take_turns_when_those_with_long_queues_could_fill_every_thread(app, busy):
+    ran = []
+
+    def work(order, step, ctx):
+        ran.append(order.id)
+        worker.stop() if order.id == busy or len(ran) == 60 else sleep(0.06)
+
+    open_shop(app, app.consumer("orders").saga(Counting(work)))
+    app.post(*(Step(number % busy) for number in range(300)), Step(busy))
+    (worker := app.worker(concurrency=1)).run()
+    assert ran.index(busy) <= 2 * busy
+
+
 def test_a_long_queue_for_one_saga_is_worked_off_with_no_poll(postgres_app):
     app, done = postgres_app, Event()
     open_shop(app, app.consumer("orders").saga(Counting(lambda order, step, ctx: order.count == 300 and done.set())))

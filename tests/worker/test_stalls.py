@@ -9,9 +9,11 @@ from sqlalchemy import create_engine, event, text
 
 from relayer_sagas import ConfigurationError, DatabaseUnavailableError
 from relayer_sagas.operations import Operations
+from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.worker import supervisor
-from tests.delivery.shop import Counting, Ping, Pong, Step, deliver, note, notes, open_shop, outbox
-from tests.support.apps import Apps, Event, SyncApp, together
+from tests.delivery.shop import Counting, Ping, Pong, Step, deliver, expire_claims, note, notes, open_shop, outbox
+from tests.support.apps import Apps, Barrier, Event, SyncApp, together
+from tests.support.internals import claim, database_of, runner_of
 from tests.support.postgres import connect, with_parts
 from tests.support.processes import wait_until
 from tests.support.proxy import Proxy
@@ -80,6 +82,62 @@ def test_an_outside_call_keeps_its_claim_for_as_long_as_it_runs(apps, blocks_its
         wait_until(lambda: not outbox(other))
     assert len(calls) == 1
     other.close()
+
+
+def test_a_worker_does_not_take_over_its_own_outside_call_after_an_outage(postgres_app):
+    app, calls, returns = postgres_app, [], Event()
+
+    def call(ping: Ping, ctx):
+        calls.append(ping)
+        returns.wait()
+
+    open_shop(app, app.consumer("pings").handler(call, transaction=False))
+    app.post(Ping())
+    with app.worker(poll_interval=POLL, lease=timedelta(minutes=1)):
+        wait_until(lambda: calls)
+        expire_claims(app)
+        wait_until(lambda: outbox(app)[0].starts is not None)
+        app.post(Pong())
+        wait_until(lambda: notes(app))
+        returns.set()
+        wait_until(lambda: not outbox(app))
+    assert len(calls) == 1
+
+
+def test_a_takeover_is_void_if_the_first_worker_renews_in_time(url):
+    app, calls, returns = SyncApp(url), [], Event()
+
+    def call(ping: Ping, ctx):
+        calls.append(ping)
+        len(calls) == 1 and returns.wait()
+
+    other = SyncApp(url)
+    open_shop(app, app.consumer("pings").handler(call, transaction=False))
+    other.consumer("pings").handler(call, transaction=False).build()
+    app.post(Ping())
+    with app.worker(poll_interval=timedelta(hours=1), lease=LEASE), ConnectionSlot(database_of(other)) as slot:
+        wait_until(lambda: calls)
+        [taken] = wait_until(lambda: expire_claims(other) or claim(slot, "pings", 1, 3600))
+        wait_until(lambda: outbox(other)[0].claimed_until < taken.taken_until)
+        assert runner_of(other, "pings").process(slot, [taken]) == [None]
+        returns.set()
+    assert (len(calls), outbox(other)) == (1, [])
+    app.close()
+    other.close()
+
+
+def test_outside_calls_that_a_dead_worker_left_run_again_side_by_side(postgres_app):
+    app, all_four = postgres_app, Barrier(4)
+
+    def call(ping: Ping, ctx):
+        all_four.wait()
+
+    open_shop(app, app.consumer("pings").handler(call, transaction=False).retry([]))
+    app.post(*[Ping()] * 4)
+    app.execute("UPDATE relayer_outbox SET claim = 1, claimed_until = now()")
+    with app.worker():
+        wait_until(lambda: not outbox(app))
+    assert app.dead_letters.find() == []
 
 
 OUTSIDE = """

@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 
 from relayer_sagas.base.errors import ConfigurationError, MessageError
 from relayer_sagas.delivery.effects import Effect, EffectBuffer, write_set
+from relayer_sagas.delivery.savepoints import Savepoints
 from relayer_sagas.delivery.send.commit_guard import CommitGuard
 from relayer_sagas.delivery.signals import Signals
 from relayer_sagas.delivery.unit_of_work import unit_of
@@ -93,12 +94,15 @@ class _Sends:
         if self._guard:
             self._guard.arm()
         for connection in compat.connections_of(session) - self._followed.keys():
-            self._followed[connection] = listener = partial(self._before_statement, len(self._effects))
-            event.listen(connection, "before_cursor_execute", listener)
+            if connection.engine is _bind_arguments(session, self._database)["bind"].engine:
+                listener = self._followed[connection] = partial(self._before_statement, Savepoints(len(self._effects)))
+                event.listen(connection, "before_cursor_execute", listener)
         self._effects.extend(effects)
 
-    def _before_statement(self, earliest: int, connection: Connection, cursor: object, sql: str, *rest: object) -> None:
-        self._effects.follow_sql(sql, earliest)
+    def _before_statement(
+        self, savepoints: Savepoints, connection: object, cursor: object, sql: str, *_: object
+    ) -> None:
+        self._effects.follow_sql(savepoints, sql)
 
     def _before_commit(self, session: Session) -> None:
         if self._effects and is_committing(session.get_transaction()):  # it is also called for a savepoint
@@ -122,7 +126,7 @@ class _Sends:
 
     def _after_end(self, session: Session, transaction: SessionTransaction) -> None:
         if transaction.parent is None:
-            self._written, self._due, self._effects.savepoints = [], set(), {}
+            self._written, self._due = [], set()
             while self._followed:
                 connection, listener = self._followed.popitem()
                 event.remove(connection, "before_cursor_execute", listener)

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-from sqlalchemy import URL, BigInteger, ColumnElement, Connection, Engine, cast, func, select, tuple_
+from sqlalchemy import URL, ColumnElement, Connection, Engine, func, select, text, tuple_
 from sqlalchemy import Row as Record
 from sqlalchemy.orm import Mapper, Session
 
@@ -45,6 +45,7 @@ from relayer_sagas.storage.types import UtcDateTime
 from relayer_sagas.storage.upserts import UpsertingDialect
 
 _SERVER_TIME = select(func.statement_timestamp(type_=UtcDateTime))
+_LOCK_EACH = text("SELECT pg_advisory_xact_lock(number) FROM unnest(CAST(:numbers AS bigint[])) AS number")
 _CREATION_LOCK = 0x72656C61796572  # any number that other programs are unlikely to use
 _OUTAGE_STATES = ("53100", "53300", "57P0")  # disk or connections used up; the server going down or starting
 _DEADLOCK = "40P01"
@@ -125,9 +126,9 @@ class PostgresDialect(UpsertingDialect):
     def prefer_indexes(self, connection: Connection) -> None:
         connection.execute(arrivals.SET_UP)
 
-    def lock_creation(self, connection: Connection, name: str) -> None:
-        number = int(digest(self._channel, name)[:15], 16)
-        connection.execute(select(func.pg_advisory_xact_lock(cast(number, BigInteger))))
+    def lock_creation(self, connection: Connection, names: Collection[str]) -> None:
+        numbers = sorted(int(digest(self._channel, name)[:15], 16) for name in names)
+        connection.execute(_LOCK_EACH, {"numbers": numbers})
 
     def load_states(self, session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> Sequence[Any]:
         if (statement := arrays.load_by_keys(mapper)) is None:

@@ -115,4 +115,6 @@ def finish(
         has_body = stored["body"] is not None
         rows.append(row := read_queued(stored if has_body else {**stored, "body": b""}))
         row.lease, row.size, row.has_body = request.lease, stored["size"], has_body
+        if row.starts is not None:
+            row.taken_until = now + timedelta(seconds=request.lease)
     return Claimed(order_groups.keep_heads(tables, connection, rows, now), Counter(row.consumer for row in rows))

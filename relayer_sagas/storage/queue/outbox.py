@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Executable, bindparam, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Executable, bindparam, delete, func, insert, select, update
 
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.storage.records import QueuedMessage
@@ -50,9 +50,11 @@ def remove(tables: Tables, connection: Connection, row: QueuedMessage) -> bool:
 def extend(tables: Tables, connection: Connection, row: QueuedMessage, until: datetime, **values: Any) -> bool:
     """Renew the claim under a new token, which shuts out another worker that took it over with the old one."""
     claim = new_claim()
-    is_mine = _change(tables, connection, row, claim=claim, claimed_until=until, **values)
+    extending = update(tables.outbox).where(*_fence(tables), _is_unrenewed(tables))
+    values |= {"claim": claim, "claimed_until": until, "taken_until": row.taken_until}
+    is_mine = connection.execute(extending, _claim(row) | values).rowcount == 1
     if is_mine:
-        row.claim = claim
+        row.claim, row.taken_until = claim, None
     return is_mine
 
 
@@ -89,13 +91,21 @@ def hold(tables: Tables, connection: Connection, row: QueuedMessage, since: date
 def release(tables: Tables, connection: Connection, rows: Sequence[QueuedMessage]) -> None:
     """Give claims back at no cost."""
     table = tables.outbox
-    releasing = update(table).where(*_fence(tables)).values(claim=None, claimed_until=None)
-    connection.execute(releasing, [_claim(row) | {"starts": row.starts} for row in rows])
+    releasing = update(table).where(*_fence(tables), _is_unrenewed(tables)).values(claim=None, claimed_until=None)
+    connection.execute(
+        releasing, [_claim(row) | {"starts": row.starts, "taken_until": row.taken_until} for row in rows]
+    )
 
 
 def _change(tables: Tables, connection: Connection, row: QueuedMessage, **values: Any) -> bool:
     changing = update(tables.outbox).where(*_fence(tables))
     return connection.execute(changing, _claim(row) | values).rowcount == 1
+
+
+def _is_unrenewed(tables: Tables) -> ColumnElement[bool]:
+    """A takeover is void if the worker that it was taken from has renewed the claim since, and so is alive."""
+    until = tables.outbox.c.claimed_until
+    return until == func.coalesce(bindparam("taken_until", type_=until.type), until)
 
 
 def _claim(row: QueuedMessage) -> dict[str, Any]:

@@ -29,6 +29,7 @@ _LISTED = (
 
 
 def matching(
+    tables: Tables,
     dialect: Dialect,
     *,
     ids: Collection[int] | None,
@@ -37,7 +38,7 @@ def matching(
     key: str | None,
     **equal: str | None,
 ) -> Conditions:
-    table = dialect.tables.dead_letters
+    table = tables.dead_letters
     where = [table.c[name] == value for name, value in equal.items() if value is not None]
     if ids is not None:
         where.append(table.c.seq.in_(ids))
