@@ -42,9 +42,9 @@ def sqlalchemy20(session):
 
 @nox.session
 def plain_orm(session):
-    """Run the saga and batch tests on PostgreSQL with the fast paths off."""
+    """Run the saga and batch tests on PostgreSQL with the fast paths off. The differential test does that itself."""
     session.install("-e", ".[dev]")
-    chosen = ("-k", "not sqlite", "tests/sagas", "tests/delivery/test_batches.py")
+    chosen = ("-k", "not sqlite and not differential", "tests/sagas", "tests/delivery/test_batches.py")
     session.run("pytest", *DATABASE_TESTS, *chosen, *session.posargs, env={"RELAYER_FAST_PATHS": "0"})
 
 

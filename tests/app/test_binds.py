@@ -197,6 +197,14 @@ def test_an_unreachable_database_raises_on_first_use_without_the_password(postgr
         assert "hunter2" not in "".join(traceback.format_exception(raised.value)) + caplog.text
 
 
+def test_importing_the_library_loads_no_dialect():
+    program = (
+        "import sys, relayer_sagas; print([name for name in sys.modules if name.startswith('sqlalchemy.dialects.')])"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert "postgresql" not in loaded and "sqlite" not in loaded
+
+
 def test_a_missing_driver_names_the_extra():
     program = (
         "import sys; sys.modules['psycopg'] = None\n"

@@ -9,6 +9,7 @@ from typing import Any
 from sqlalchemy import URL, MetaData
 
 from relayer_sagas.app.relayer import BaseRelayer
+from relayer_sagas.sagas.catalog import SagaCatalog
 from relayer_sagas.testing.errors import HarnessError
 from relayer_sagas.testing.exploration.report import Report
 from relayer_sagas.testing.exploration.search import DELIVERIES_PER_STATE, Failure, Result, search, walk
@@ -99,7 +100,9 @@ def replay(
     if isinstance(steps, str) or not all(isinstance(step, str) for step in steps):
         raise HarnessError("The steps of replay() are a list of names, as in report.steps.")
     with ExitStack() as stack:
-        world, names = World(scenario, stack), iter(enumerate(steps, 1))
+        world = World(scenario, stack)
+        needless = _needless_undoing(world.sandbox.wiring.catalog)
+        names = ((number, name) for number, name in enumerate(steps, 1) if name not in needless)
 
         def choose(situation: Situation, key: bytes) -> Move:
             number, name = next(names, (0, None))
@@ -120,6 +123,13 @@ def replay(
             raise AssertionError(f"{failure.problem.text}\n\n{trace}") from failure.problem.error
         if unused := next(names, None):
             raise HarnessError(f"Step {unused[0]}, {unused[1]!r}, cannot happen: nothing is left to do by then.")
+
+
+def _needless_undoing(catalog: SagaCatalog) -> set[str]:
+    """Steps for sagas with no `compensate`. They never happen, but users' tests may list them from older reports."""
+    sagas = [saga for store in catalog.stores.values() for saga in catalog.definitions_of(store)]
+    names = [(f"undo {kind.cls.__name__}", saga.undoes) for saga in sagas for kind in saga.types]
+    return {name for name, _ in names} - {name for name, undoes in names if undoes}
 
 
 def _scenario(app: BaseRelayer, start: Any, check: Any, replies: Any, setup: Any, *rest: Any) -> Scenario:
