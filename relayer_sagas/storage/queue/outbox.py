@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Executable, bindparam, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Executable, bindparam, delete, func, insert, or_, select, update
 
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.storage.records import QueuedMessage
@@ -105,7 +105,7 @@ def _change(tables: Tables, connection: Connection, row: QueuedMessage, **values
 def _is_unrenewed(tables: Tables) -> ColumnElement[bool]:
     """A takeover is void if the worker that it was taken from has renewed the claim since, and so is alive."""
     until = tables.outbox.c.claimed_until
-    return until == func.coalesce(bindparam("taken_until", type_=until.type), until)
+    return or_(until.is_(None), until == func.coalesce(bindparam("taken_until", type_=until.type), until))
 
 
 def _claim(row: QueuedMessage) -> dict[str, Any]:
