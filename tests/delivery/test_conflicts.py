@@ -58,7 +58,7 @@ def test_two_that_both_find_no_saga_make_one_and_both_apply(postgres_apps, saga)
     first, second = serve(app, Meeting(meet)), serve(postgres_apps(), Meeting(meet))
     assert together(lambda: deliver(first, Step(7)), lambda: deliver(second, Step(7))) == [Outcome.APPLIED] * 2
     app.run_until_idle()
-    assert (app.sagas.get(Order, 7).count, notes(app)) == (2, ["1 on attempt 1", "2 on attempt 1"])
+    assert (app.sagas.get(Order, 7).count, sorted(notes(app))) == (2, ["1 on attempt 1", "2 on attempt 1"])
 
 
 def test_a_unique_violation_that_is_no_race_to_create_is_an_ordinary_failure(app):
