@@ -43,7 +43,7 @@ class PipelineChannel(DriverChannel):
         else:
             query.convert(compiled.sql, parameters)
         params, query.params = query.params, None
-        return _Query(query.query, query.types, tuple(params), query.formats)
+        return _Query(query.query, query.types, list(params), query.formats)
 
     def _send(self, connection: WatchedConnection, calls: Sequence[Call], commit: bool) -> None:
         driver = compat.driver_of(connection)
