@@ -20,8 +20,6 @@ _OUTDATING_ERRORS = ("InvalidCachedStatementError", "InternalServerError")  # as
 class Channel:
     """Through SQLAlchemy, so that its listeners, its log and its options apply."""
 
-    pipelines = False  # whether any number of calls, with BEGIN and COMMIT, are one round trip
-
     def bind(self, connection: WatchedConnection, call: Call) -> bool:
         """Convert its values now, so that it can be run later. False if this channel cannot."""
         return False

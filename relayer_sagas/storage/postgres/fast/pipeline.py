@@ -30,8 +30,6 @@ class _Query(NamedTuple):
 
 
 class PipelineChannel(DriverChannel):
-    pipelines = True
-
     def _keep(self, connection: WatchedConnection) -> Any:
         transformer = Transformer(compat.driver_of(connection))
         return transformer, PostgresQuery(transformer)
