@@ -24,6 +24,11 @@ IN_FLIGHT = 60
 REQUESTS_PER_COMMIT = 5
 
 PENDING = "SELECT count(*) FROM relayer_outbox"
+LEFT_OVER = "SELECT seq, consumer, subject, due_at, claim, starts, last_error FROM relayer_outbox ORDER BY seq LIMIT 3"
+OPEN_TRANSACTIONS = """
+    SELECT state, wait_event, xact_start, state_change, left(query, 100) FROM pg_stat_activity
+    WHERE xact_start < now() - interval '15 s' AND backend_type = 'client backend'
+"""
 REPEATS = """
     SELECT count(*) FROM (
         SELECT 1 FROM effects GROUP BY transfer_id, action, leg HAVING count(*) > 1
@@ -97,9 +102,8 @@ class Round:
                 self._fleet = Fleet(self._start_worker, self._scenario.workers, self._scenario.freeze_seconds)
                 self._work_under_faults(customers)
                 self._fleet.thaw()
-                if not self._is_damaged():
-                    self._drain()
-                complaints = [Violation("worker", complaint) for complaint in self._fleet.stop()]
+                complaints = [] if self._is_damaged() or self._drain() else self._describe_stall()
+                complaints += [Violation("worker", complaint) for complaint in self._fleet.stop()]
             customers.engine.dispose()
             with self._connect() as connection:
                 books = checker.Books.read(connection)
@@ -186,7 +190,14 @@ class Round:
 
     def _drain(self):
         """Wait until every transfer has ended and its last refund is booked, or nothing more happens."""
-        self._await(lambda _: self._ended() >= len(self._accepted) and not self._count(PENDING))
+        return self._await(lambda _: self._ended() >= len(self._accepted) and not self._count(PENDING))
+
+    def _describe_stall(self):
+        with self._connect() as connection:
+            found = [Violation("stall", f"queued {tuple(row)}") for row in connection.execute(text(LEFT_OVER))]
+            if connection.dialect.name == "postgresql":
+                found += [Violation("open", str(tuple(row))) for row in connection.execute(text(OPEN_TRANSACTIONS))]
+        return found
 
     def _await(self, condition):
         effects, deadline = None, 0
