@@ -237,6 +237,10 @@ class Dialect:
     def terminate(self, connection: Connection, backend: Backend) -> None:
         """End a transaction of this worker's that `is_working` has denied, which would hold its locks for long."""
 
+    def end_silent(self, slot: Transactions) -> int:
+        """End any worker's transactions that the server has waited on past their limit. Returns how many."""
+        return 0
+
     # Reports
 
     def contains(self, column: ColumnElement[str], text: str) -> ColumnElement[bool]:

@@ -18,10 +18,11 @@ logger = logging.getLogger("relayer_sagas")
 _PURGE_SECONDS = 60.0
 _PURGE_ROWS = 1000
 _PAUSE_SECONDS = 0.5
+_PATROL_SECONDS = 5.0
 
 
 class Housekeeper:
-    """Releases claims, passes notifications on, checks on quiet connections and purges the inbox."""
+    """Releases claims, passes notifications on, checks on quiet connections, its own and others', and purges."""
 
     def __init__(self, worker: Shared) -> None:
         self.slot = ConnectionSlot(worker.database, worker.side_engine)
@@ -31,6 +32,7 @@ class Housekeeper:
         self._announced: set[str] = set()
         self._quiet: dict[WatchedConnection, float] = {}
         self._purge_at = self._sample_at = self._asked_at = 0.0
+        self._patrol_at = monotonic() + _PATROL_SECONDS
         self._is_ending = False
         self.job = worker.runtime.spawn(self._run, "relayer-housekeeper")
 
@@ -59,7 +61,7 @@ class Housekeeper:
                 self._wake_up.clear()
                 try:
                     self._round()
-                    pause = min(self._purge_at, self._sample_at) - monotonic()
+                    pause = min(self._purge_at, self._sample_at, self._patrol_at) - monotonic()
                 except Exception as error:
                     if not isinstance(error, DatabaseUnavailableError):
                         logger.exception("The worker's upkeep failed, and is tried again shortly.")
@@ -79,6 +81,10 @@ class Housekeeper:
             self.slot.connection.sever()  # whatever silenced those may have silenced this one, so it asks on another
         for watched, since in quiet.items():
             self._check_on(watched, since)
+        if monotonic() >= self._patrol_at:  # first, since what follows may wait for such a transaction's locks
+            self._patrol_at = monotonic() + _PATROL_SECONDS
+            if not worker.is_stopping and (count := database.dialect.end_silent(self.slot)):
+                logger.warning("%d transaction(s) of a worker that had fallen silent were ended.", count)
         if returned := worker.backlog.take_returned():
             try:
                 with self.slot.transaction() as connection:

@@ -296,3 +296,24 @@ def test_a_wrong_set_up_that_an_outage_hid_stops_the_worker(postgres_apps, direc
         app.consumer("pings").handler(note).build()
         with pytest.raises(ConfigurationError, match="no relayer tables"):
             together(app.worker().run, lambda: (wait_until(lambda: "keeps trying" in caplog.text), proxy.accept()))
+
+
+@pytest.mark.direct_connection
+def test_a_worker_ends_a_silent_transaction_that_the_server_has_stopped_timing(postgres_app, postgres_url, monkeypatch):
+    monkeypatch.setattr("relayer_sagas.worker.upkeep._PATROL_SECONDS", 0.1)
+    app, frozen = postgres_app, SyncApp(postgres_url)
+    open_shop(app, app.consumer("pings").handler(note))
+    app.post(Ping())
+    with ConnectionSlot(database_of(frozen)) as slot, connect(postgres_url, autocommit=False) as bystander:
+        bystander.execute("SELECT 1")
+        connection = slot.connect()
+        slot.database.dialect.limit_time(connection, 0.1)
+        connection.execute(text("SELECT 1 FROM relayer_outbox FOR UPDATE"))
+        pgconn = connection.connection.driver_connection.pgconn
+        pgconn.send_flush_request()  # as psycopg does after executemany
+        pgconn.flush()
+        with app.worker(poll_interval=POLL):
+            wait_until(lambda: notes(app), timeout=15)
+        connection.severed = True
+        assert bystander.execute("SELECT 2").fetchone() == (2,)
+    frozen.close()

@@ -80,4 +80,4 @@ def of_many(tables: Tables) -> Executable:
     SELECT ARRAY(SELECT seq FROM taken),
         ARRAY(SELECT seq FROM given WHERE ((id, scope) IN (SELECT message_id, scope FROM admitted)) IS TRUE),
         {_SET_UP}"""
-    return statement(tables, sql).columns(*map(column, _RESULT), column("limited"), column("idle"), column("sent"))
+    return statement(tables, sql).columns(*map(column, (*_RESULT, "limited", "idle", "sent", "marked")))

@@ -167,6 +167,10 @@ class PostgresDialect(UpsertingDialect):
     def terminate(self, connection: Connection, backend: Backend) -> None:
         activity.terminate(connection, backend)
 
+    def end_silent(self, slot: Transactions) -> int:
+        with slot.transaction(write=False) as connection:
+            return limits.end_silent(connection)
+
     def contains(self, column: ColumnElement[str], text: str) -> ColumnElement[bool]:
         return func.strpos(column, text) > 0
 
