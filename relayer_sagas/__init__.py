@@ -19,6 +19,7 @@ from relayer_sagas.base.errors import (
     MessageError,
     RelayerError,
     SagaNotFoundError,
+    SagaStuckError,
     TimeLimitError,
     UnknownMessageError,
 )
@@ -27,21 +28,26 @@ from relayer_sagas.delivery.context import Context
 from relayer_sagas.delivery.dead_letters import DeadLetter
 from relayer_sagas.delivery.hooks import EnvelopeHook, HookFailure
 from relayer_sagas.delivery.pipeline import Pipeline
+from relayer_sagas.flows.declaration import step
+from relayer_sagas.flows.flow import Flow
 from relayer_sagas.messages.declare import message
 from relayer_sagas.messages.envelope import Envelope
+from relayer_sagas.messages.steps import FlowStep
 from relayer_sagas.sagas.compensation import SagaRejected
 from relayer_sagas.sagas.diagrams.declaration import Diagram
 from relayer_sagas.sagas.diagrams.graph import SagaGraph
 from relayer_sagas.sagas.hook import SagaHook, SagaScope, current_saga
+from relayer_sagas.sagas.notices import ChildEnded
 from relayer_sagas.sagas.records import HistoryEntry
 from relayer_sagas.sagas.saga import Saga
-from relayer_sagas.sagas.state import SagaState, SagaStatus, TenantSagaState, XminSagaState
+from relayer_sagas.sagas.state import FlowState, SagaState, SagaStatus, TenantSagaState, XminSagaState
 from relayer_sagas.worker.threads import Worker
 
 if TYPE_CHECKING:
     from relayer_sagas.asyncio.app import AsyncConsumerBuilder as AsyncConsumerBuilder
     from relayer_sagas.asyncio.app import AsyncPipeline as AsyncPipeline
     from relayer_sagas.asyncio.app import AsyncRelayer as AsyncRelayer
+    from relayer_sagas.asyncio.flow import AsyncFlow as AsyncFlow
     from relayer_sagas.asyncio.saga import AsyncContext as AsyncContext
     from relayer_sagas.asyncio.saga import AsyncSaga as AsyncSaga
     from relayer_sagas.asyncio.worker import AsyncWorker as AsyncWorker
@@ -54,11 +60,13 @@ _ASYNC_MODULES = {
     "AsyncRelayer": "app",
     "AsyncContext": "saga",
     "AsyncSaga": "saga",
+    "AsyncFlow": "flow",
     "AsyncWorker": "worker",
 }
 
 __all__ = [
     "Action",
+    "ChildEnded",
     "ConfigurationError",
     "ConsumerBuilder",
     "Context",
@@ -70,6 +78,9 @@ __all__ = [
     "Diagram",
     "Envelope",
     "EnvelopeHook",
+    "Flow",
+    "FlowState",
+    "FlowStep",
     "HistoryEntry",
     "HookFailure",
     "MessageError",
@@ -86,6 +97,7 @@ __all__ = [
     "SagaScope",
     "SagaState",
     "SagaStatus",
+    "SagaStuckError",
     "TenantSagaState",
     "TimeLimitError",
     "UnknownMessageError",
@@ -93,6 +105,7 @@ __all__ = [
     "XminSagaState",
     "current_saga",
     "message",
+    "step",
 ]
 
 # Pickles of the first release name these classes by the modules that they were in.

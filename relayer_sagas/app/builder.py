@@ -12,6 +12,7 @@ from relayer_sagas.base.outcomes import Action, Outcome
 from relayer_sagas.delivery.context import BaseContext, Context
 from relayer_sagas.delivery.hooks import EnvelopeHook, HookFailure
 from relayer_sagas.delivery.pipeline import NamedRunner, Pipeline
+from relayer_sagas.flows.flow import Flow
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.sagas.saga import Saga
 
@@ -27,7 +28,7 @@ class BaseBuilder(Generic[SagaT, ContextT]):
         wiring_of(app).registry.unbuilt[self] = name
 
     def saga(self, saga: SagaT) -> Self:
-        """Add a saga. A consumer has one state type, and one saga class for each message type."""
+        """Add a saga or a flow. A consumer has one state type, and one saga class for each message type."""
         return self._add("parts", GivenSaga(saga))
 
     def handler(self, function: Callable[[Any, ContextT], object], *, transaction: bool = True) -> Self:
@@ -121,7 +122,7 @@ class BaseBuilder(Generic[SagaT, ContextT]):
         return self
 
 
-class ConsumerBuilder(BaseBuilder[Saga[Any, Any], Context]):
+class ConsumerBuilder(BaseBuilder[Saga[Any, Any] | Flow[Any, Any], Context]):
     def build(self) -> Pipeline:
         """Check the settings and register the consumer. Raises `ConfigurationError`, naming the fix."""
         return Pipeline(self._build())

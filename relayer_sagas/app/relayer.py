@@ -12,6 +12,7 @@ from relayer_sagas.app.wiring import HasWiring, Wiring
 from relayer_sagas.base.durations import seconds
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.base.runtime import Runtime
+from relayer_sagas.delivery import cancelling
 from relayer_sagas.delivery.context import BaseContext, Context
 from relayer_sagas.delivery.dead_letters import DeadLetters
 from relayer_sagas.delivery.environment import Environment
@@ -131,6 +132,13 @@ class BaseRelayer(HasWiring):
 
         add_route(self._wiring.registry, messages, topic, hooks, on_hook_failure)
 
+    def _cancel(self, session: object, id: str, tenant: str | None, source: str | None) -> bool:
+        return cancelling.cancel(self._wiring.registry, sending.sync_session_of(session), id, tenant, source)
+
+    def _close(self) -> None:
+        self._wiring.catalog.watcher.rest()
+        self._wiring.database.close()
+
     def _create_tables(self) -> None:
         database = self._wiring.database
         with ConnectionSlot(database) as slot, slot.transaction() as connection:
@@ -165,6 +173,15 @@ class Relayer(BaseRelayer):
         """Begin a consumer; end with `.build()`. Its name is stored with its messages, so keep it stable."""
         return ConsumerBuilder(self, name)
 
+    def cancel(
+        self, session: Session | scoped_session[Any], id: str, *, tenant: str | None = None, source: str | None = None
+    ) -> bool:
+        """Withdraw a queued or scheduled send when the session commits, from all its consumers and routes or from none.
+
+        Returns False if it is unknown, done with, a dead letter, or in a worker's hands.
+        """
+        return self._cancel(session, id, tenant, source)
+
     def create_tables(self) -> None:
         """Create whichever are missing of the library's tables and those in the states' `MetaData`."""
         self._create_tables()
@@ -190,4 +207,4 @@ class Relayer(BaseRelayer):
 
     def close(self) -> None:
         """Close the connections of an engine that was made from a URL. Using the application opens new ones."""
-        self._wiring.database.close()
+        self._close()

@@ -13,7 +13,8 @@ from relayer_sagas.delivery.consumer import ConsumerSettings
 from relayer_sagas.delivery.failure.policy import FailurePolicy
 from relayer_sagas.delivery.handlers import Handler, require_arguments
 from relayer_sagas.delivery.hooks import Hooks, require_sync
-from relayer_sagas.sagas.definition import SagaDefinition
+from relayer_sagas.flows.definition import FlowDefinition
+from relayer_sagas.flows.flow import BaseFlow
 from relayer_sagas.sagas.hook import SagaHook
 from relayer_sagas.sagas.subclasses import SubclassDefinition
 
@@ -58,7 +59,7 @@ class Draft:
 @dataclass(frozen=True)
 class ConsumerSpec:
     name: str
-    parts: tuple[Handler | SagaDefinition, ...]
+    parts: tuple[Handler | SubclassDefinition | FlowDefinition, ...]
     saga_hooks: tuple[SagaHook, ...]
     sources: tuple[object, ...]
     keeps_history: bool
@@ -87,9 +88,9 @@ def spec_of(draft: Draft, runtime: Runtime) -> ConsumerSpec:
     return ConsumerSpec(draft.name, parts, saga_hooks, tuple(draft.sources), draft.keeps_history, settings)
 
 
-def _part(given: GivenSaga | GivenHandler, runtime: Runtime) -> Handler | SagaDefinition:
+def _part(given: GivenSaga | GivenHandler, runtime: Runtime) -> Handler | SubclassDefinition | FlowDefinition:
     if isinstance(given, GivenSaga):
-        return SubclassDefinition(given.saga, runtime)
+        return (FlowDefinition if isinstance(given.saga, BaseFlow) else SubclassDefinition)(given.saga, runtime)
     require_sync(runtime, given.function)
     return Handler(given.function, given.local_names, is_outside=given.is_outside)
 
@@ -132,4 +133,7 @@ def _policy(draft: Draft) -> FailurePolicy:
     if draft.exhausted is Action.RETRY:
         raise ConfigurationError("when_exhausted cannot be Action.RETRY. For more retries, give .retry() more delays.")
     hold_limit = seconds(draft.hold_limit, "The limit of hold_early")
-    return FailurePolicy(delays, draft.jitter, rules, draft.exhausted, draft.holds_early, hold_limit, draft.after_hold)
+    has_flow = any(isinstance(part, GivenSaga) and isinstance(part.saga, BaseFlow) for part in draft.parts)
+    return FailurePolicy(
+        delays, draft.jitter, rules, draft.exhausted, draft.holds_early or has_flow, hold_limit, draft.after_hold
+    )

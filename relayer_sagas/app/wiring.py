@@ -11,15 +11,18 @@ from relayer_sagas.delivery.environment import Environment
 from relayer_sagas.delivery.handlers import Handler
 from relayer_sagas.delivery.registry import Registry, Service
 from relayer_sagas.delivery.runner import Runner
+from relayer_sagas.flows.definition import FlowDefinition
+from relayer_sagas.flows.dispatcher import FlowDispatcher
 from relayer_sagas.messages.declare import MessageType
-from relayer_sagas.sagas import checks
+from relayer_sagas.sagas import checks, notices
 from relayer_sagas.sagas.catalog import SagaCatalog, Served
 from relayer_sagas.sagas.compensation import Compensator
-from relayer_sagas.sagas.dispatcher import SagaDispatcher
+from relayer_sagas.sagas.dispatcher import BaseDispatcher, SagaDispatcher
 from relayer_sagas.sagas.hook import HookRepository
 from relayer_sagas.sagas.repository import StateRepository
 from relayer_sagas.sagas.stores import StateStores
 from relayer_sagas.storage.database import Database
+from relayer_sagas.storage.records import Purpose
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +94,9 @@ def bind(given: ConsumerSpec, wiring: Wiring, *, is_checked: bool = False) -> No
         checks.check_stores(catalog, stores)
     runner = Runner(consumer)
     services = _sources(registry, runner, given.sources)
-    router.learn(*(binding.kind for binding in consumer.bindings.values()))
+    router.learn(
+        *(each.kind for each in consumer.bindings.values() if not each.read), *([notices.CHILD_ENDED] if sagas else [])
+    )
 
     wiring.specs.append(given)
     registry.consumers[spec.name] = consumer
@@ -105,26 +110,55 @@ def bind(given: ConsumerSpec, wiring: Wiring, *, is_checked: bool = False) -> No
             router.subscribe(binding.kind, consumer)
 
 
-def _bind_parts(consumer: Consumer, spec: ConsumerSpec, catalog: SagaCatalog) -> list[SagaDispatcher]:
-    sagas = []
+def _bind_parts(consumer: Consumer, spec: ConsumerSpec, catalog: SagaCatalog) -> list[BaseDispatcher]:
+    sagas: list[BaseDispatcher] = []
     for part in spec.parts:
         if isinstance(part, Handler):
             _bind_handler(consumer, part)
             continue
-        saga = SagaDispatcher(part, catalog, spec.keeps_history)
+        is_kept = spec.keeps_history
+        saga = (
+            FlowDispatcher(part, catalog, is_kept)
+            if isinstance(part, FlowDefinition)
+            else SagaDispatcher(part, catalog, is_kept)
+        )
         sagas.append(saga)
         for binding in _bindings(consumer, part.types):
             _keep_state(consumer, binding, saga)
             binding.dispatchers.append(saga)
             binding.saga, binding.reject = saga, saga.reject
+            binding.is_internal = binding.kind is notices.CHILD_ENDED
     if sagas:
-        closer = sagas[0].compensator
-        binding = Binding(Compensator.kind, dispatchers=[closer], stateful=closer, saga=closer, is_internal=True)
-        consumer.bindings[binding.kind.name], consumer.skip_undo = binding, closer.skip
+        _bind_own_rows(consumer, sagas)
     return sagas
 
 
+def _bind_own_rows(consumer: Consumer, sagas: Sequence[BaseDispatcher]) -> None:
+    """What the sagas of one state send to themselves, and what their children's ends send them."""
+    flow = next((each for each in sagas if isinstance(each, FlowDispatcher)), None)
+    parent, closer = flow or next((each for each in sagas if each.hears_children), sagas[0]), sagas[0].compensator
+    bindings = [
+        Binding(Compensator.kind, [], [closer], closer, closer, is_internal=True, is_reported=False),
+        Binding(notices.NOTICE, [], [parent], parent, parent, is_internal=True, read=notices.message_for),
+    ]
+    consumer.follow_ups = {Purpose.COMPENSATION: closer.skip, Purpose.NOTICE: parent.after_failed_notice}
+    if flow:
+        bindings += flow.bindings()
+        consumer.follow_ups[Purpose.STEP] = flow.after_failed_step
+    for binding in bindings:
+        if binding.read and binding.kind.name in consumer.bindings:
+            raise ConfigurationError(
+                f"{binding.kind.name!r} is the name of a message, and of a row of the library's own. "
+                "Rename the message, or give the step another name=."
+            )
+        consumer.bindings[binding.kind.name] = binding
+
+
 def _bind_handler(consumer: Consumer, handler: Handler) -> None:
+    if notices.CHILD_ENDED in handler.types:
+        raise ConfigurationError(
+            f"{name_of(handler.function)} would never get a ChildEnded. List it in the parent Saga."
+        )
     for binding in _bindings(consumer, handler.types):
         if handler.is_outside and binding.dispatchers:
             raise ConfigurationError(

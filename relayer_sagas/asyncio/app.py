@@ -6,11 +6,12 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import URL
-from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, async_sessionmaker
+from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, async_scoped_session, async_sessionmaker
 from sqlalchemy.orm import sessionmaker
 
 from relayer_sagas.app.builder import BaseBuilder
 from relayer_sagas.app.relayer import INBOX_RETENTION, MAX_BODY_SIZE, MAX_HEADERS_SIZE, BaseRelayer
+from relayer_sagas.asyncio.flow import AsyncFlow
 from relayer_sagas.asyncio.runtime import AsyncRuntime, bridge
 from relayer_sagas.asyncio.saga import AsyncContext, AsyncSaga
 from relayer_sagas.asyncio.worker import AsyncWorker
@@ -19,7 +20,7 @@ from relayer_sagas.delivery.dead_letters import DeadLetters
 from relayer_sagas.delivery.pipeline import NamedRunner
 from relayer_sagas.delivery.registry import HasRegistry
 from relayer_sagas.messages.envelope import Envelope
-from relayer_sagas.sagas.access import Sagas
+from relayer_sagas.sagas.access import TIMEOUT, Sagas
 from relayer_sagas.sagas.catalog import HasCatalog
 from relayer_sagas.storage.compat import async_engine_of
 from relayer_sagas.worker.drain import drain
@@ -47,6 +48,17 @@ class AsyncSagas:
     async def get(self, state: type[T], key: object, *, tenant: str | None = None) -> T | None:
         """The saga's state as last committed, detached from any session; None if there is no such saga."""
         return await bridge(self._sync.get, state, key, tenant=tenant)
+
+    async def wait(
+        self,
+        state: type[T],
+        key: object,
+        timeout: timedelta = TIMEOUT,
+        until: Callable[[T], object] | None = None,
+        tenant: str | None = None,
+    ) -> T:
+        """The saga's state once it is completed or rejected, or once `until(state)` is true."""
+        return await bridge(self._sync.wait, state, key, timeout, until, tenant)
 
     history = awaited(Sagas.history)
     diagram = awaited(Sagas.diagram)
@@ -83,7 +95,7 @@ class AsyncPipeline:
         return await bridge(self._runner.receive, envelope)
 
 
-class AsyncConsumerBuilder(BaseBuilder[AsyncSaga[Any, Any], AsyncContext]):
+class AsyncConsumerBuilder(BaseBuilder[AsyncSaga[Any, Any] | AsyncFlow[Any, Any], AsyncContext]):
     def build(self) -> AsyncPipeline:
         """Check the settings and register the consumer. Raises `ConfigurationError`, naming the fix."""
         return AsyncPipeline(self._build())
@@ -122,6 +134,17 @@ class AsyncRelayer(BaseRelayer):
         """Begin a consumer; end with `.build()`. Its name is stored with its messages, so keep it stable."""
         return AsyncConsumerBuilder(self, name)
 
+    async def cancel(
+        self,
+        session: AsyncSession | async_scoped_session[Any],
+        id: str,
+        *,
+        tenant: str | None = None,
+        source: str | None = None,
+    ) -> bool:
+        """As `Relayer.cancel`."""
+        return await bridge(self._cancel, session, id, tenant, source)
+
     async def create_tables(self) -> None:
         """Create whichever are missing of the library's tables and those in the states' `MetaData`."""
         await bridge(self._create_tables)
@@ -144,7 +167,7 @@ class AsyncRelayer(BaseRelayer):
 
     async def close(self) -> None:
         """Close the connections of an engine that was made from a URL. Await it before the event loop ends."""
-        await bridge(self._wiring.database.close)
+        await bridge(self._close)
 
 
 def _sync_bind(bind: Any) -> Any:

@@ -7,7 +7,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 
 from relayer_sagas.asyncio.runtime import AsyncRuntime, bridge
 from relayer_sagas.delivery.context import BaseContext
-from relayer_sagas.sagas.saga import BaseSaga, Messages, State, load_by_key
+from relayer_sagas.sagas.saga import BaseSaga, Messages, State, load_by_key, not_found
 
 
 class AsyncContext(BaseContext):
@@ -35,6 +35,10 @@ class AsyncSaga(BaseSaga[State, Messages]):
     async def create(self, message: Messages, ctx: AsyncContext) -> State | None:
         """Called when `load` found nothing. Return a new state with its key set, or None if this cannot start one."""
         return None
+
+    async def on_missing(self, message: Messages, ctx: AsyncContext) -> None:
+        """Called when there is no saga and `create` returned None. By default it raises `SagaNotFoundError`."""
+        raise not_found(ctx)
 
     @abstractmethod
     async def transition(self, state: State, message: Messages, ctx: AsyncContext) -> None:

@@ -21,6 +21,18 @@ class UnknownMessageError(RelayerError):
     """This code knows no such type, or only older versions of it. Retried, since a deploy may bring its handler."""
 
 
+class UnknownStepError(UnknownMessageError):
+    """A flow stands at a step that this code lacks. No rule discards or rejects it, which would skip the step."""
+
+    may_come = False  # whether newer code may have queued it, so that a retry could reach that code
+
+
+class SagaStuckError(RelayerError):
+    """A dead letter keeps the saga from going on, so that waiting for it is of no use."""
+
+    dead_letter_id: int
+
+
 class SagaNotFoundError(RelayerError):
     """No saga has this key, and the message cannot start one."""
 

@@ -27,8 +27,16 @@ class Obsolete(Discard):
     """A timer that was cancelled or replaced, or a step of a saga that is gone. Nobody needs warning."""
 
 
+class Withdrawn(Obsolete):
+    """The saga that sent it has been rejected. Its text is that rejection's reason."""
+
+
 class Postpone(Interruption):
     pass
+
+
+class Early(Postpone):
+    """A later step of its flow waits for it. It is held for as long as that takes."""
 
 
 class Duplicate(Interruption):

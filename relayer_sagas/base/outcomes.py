@@ -14,6 +14,7 @@ class Outcome(StrEnum):
     DEAD_LETTERED = "dead_lettered"
     DISCARDED = "discarded"
     REJECTED = "rejected"
+    UNKNOWN = "unknown"  # only in history: a flow's outside step was attempted, and may have taken effect
 
 
 class Action(StrEnum):

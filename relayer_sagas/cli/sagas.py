@@ -12,7 +12,7 @@ from relayer_sagas.cli.options import Duration, after_option, json_option, limit
 from relayer_sagas.cli.text import without_passwords
 from relayer_sagas.operations import Operations, Page, SagaDetail, SagaSummary, Stage
 from relayer_sagas.operations.values import LARGEST_PAGE, spell
-from relayer_sagas.sagas.records import HistoryEntry, Role
+from relayer_sagas.sagas.records import HistoryEntry, Role, title_of
 from relayer_sagas.sagas.state import SagaStatus
 
 
@@ -87,7 +87,7 @@ def show(
         output.print_json({**standing, **{name: value for name, value in vars(detail).items() if name != "saga"}})
         return
     title = f"{detail.name} {detail.key}" + (f" of tenant {detail.tenant}" if detail.tenant else "")
-    output.say(f"{title}: {saga.status}, unchanged for {spell(saga.idle_for)}" if saga else f"{title}: not started")
+    output.say(f"{title}: {_status(saga)}, unchanged for {spell(saga.idle_for)}" if saga else f"{title}: not started")
     output.say(detail.diagnosis, colour="red" if detail.is_stuck else None)
     if saga:
         output.heading(f"State (version {saga.version})")
@@ -124,8 +124,12 @@ def _show_list(found: Sequence[SagaSummary]) -> None:
     if not found:
         output.say("No sagas match.")
         return
-    rows = [(each.key, each.tenant, each.status, each.idle_for, _in_brief(each)) for each in found]
+    rows = [(each.key, each.tenant, _status(each), each.idle_for, _in_brief(each)) for each in found]
     output.table(("KEY", "TENANT", "STATUS", "IDLE", "STATE"), rows)
+
+
+def _status(saga: SagaSummary) -> str:
+    return f"{saga.status} at {saga.step}" if saga.step else saga.status
 
 
 def _in_brief(saga: SagaSummary) -> str:
@@ -157,9 +161,7 @@ def _show_history(detail: SagaDetail, bodies: bool) -> None:
 
 
 def _event(entry: HistoryEntry) -> str:
-    if entry.role is Role.REJECTION:
-        return "(on_rejected)"
-    return f"undo {entry.envelope.type}" if entry.role is Role.COMPENSATION else entry.envelope.type
+    return "(on_rejected)" if entry.role is Role.REJECTION else title_of(entry)
 
 
 def _show_waiting(detail: SagaDetail) -> None:

@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from relayer_sagas.operations.values import counted, spell
+from relayer_sagas.sagas.records import title_of
 
 _STYLE = (files("relayer_sagas.console") / "templates" / "console.css").read_text("utf-8")
 STYLE_HASH = f"sha256-{b64encode(sha256(_STYLE.encode()).digest()).decode()}"
@@ -76,6 +77,7 @@ _templates.filters.update(
     body=_body,
     clipped=_clipped,
     counted=counted,
+    entry_title=title_of,
     moment=_moment,
     number=partial(str.format, "{:,}"),
     spell=spell,

@@ -5,10 +5,12 @@ from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 
+from sqlalchemy import Connection
+
 from relayer_sagas.base.errors import DatabaseUnavailableError
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.base.runtime import Scope
-from relayer_sagas.delivery import batches, telemetry
+from relayer_sagas.delivery import batches, telemetry, withdrawal
 from relayer_sagas.delivery.consumer import Consumer
 from relayer_sagas.delivery.delivery import Delivery
 from relayer_sagas.delivery.diagnosis import AttemptFailed
@@ -70,8 +72,10 @@ class Attempt:
         self.culprit, delivery = row, consumer.open(row, self._unit)
         if consumer.settings.hooks:
             self._hooked.append((delivery, scope))
+        if row.link and self._unit.connection:
+            self._refuse_withdrawn(self._unit.connection, row)
         # 2. Decode
-        delivery.message = consumer.decode(row)
+        delivery.message = consumer.message_for(delivery)
         # 3. Dispatch
         with telemetry.dispatching(row):
             dispatch(consumer, delivery)
@@ -102,13 +106,20 @@ class Attempt:
             until = now + timedelta(seconds=lease)
             is_mine = outbox.extend(dialect.tables, connection, row, until)
             is_first = is_mine and dialect.reserve_identity(connection, row, now)
+            withdrawn = withdrawal.of(dialect.tables, connection, row)
         if not is_first:
             return unit.admit([row])
+        if withdrawn:
+            unit.fail(withdrawn)
         unit.slot.release()
         if lease < longest:
             environment.renewals.keep(environment.runtime, unit.database, row, lease, longest)
         unit.deadline.start()
         return [Admission.ADMITTED]
+
+    def _refuse_withdrawn(self, connection: Connection, row: QueuedMessage) -> None:
+        if withdrawn := withdrawal.of(self._unit.database.dialect.tables, connection, row):
+            self._unit.fail(withdrawn)
 
     def _renew_claims(self) -> None:
         """After a slow attempt, only their locks kept the rows from other workers, and the rollback has ended those."""

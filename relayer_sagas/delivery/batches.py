@@ -1,5 +1,6 @@
 """Many deliveries in one transaction, with the stored results that they would have had one by one."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from relayer_sagas.base.interruptions import Stopping
@@ -47,13 +48,13 @@ def in_turn(
     if len(rows) < 2:
         yield from ((row, unit.commit) for row in rows)
         return
-    ahead = StatesAhead(consumer, unit)
+    ahead, unit.upcoming = StatesAhead(consumer, unit), (upcoming := deque(rows))
     for run in _runs_of_different_sagas(rows):
         ahead.load(run)
         for row in run:
             if unit.slot.is_stopping:
                 raise Stopping
-            ahead.offer(row.saga_id)
+            ahead.offer(upcoming.popleft().saga_id)
             yield row, unit.commit if row is rows[-1] else ahead.pass_on
 
 

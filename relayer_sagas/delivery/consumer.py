@@ -4,21 +4,26 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from relayer_sagas.base.errors import RelayerError, UnknownMessageError
+from relayer_sagas.base.errors import RelayerError, UnknownMessageError, UnknownStepError
 from relayer_sagas.delivery.delivery import Delivery, StatefulHandler
 from relayer_sagas.delivery.environment import Environment
-from relayer_sagas.delivery.failure.policy import FailurePolicy
+from relayer_sagas.delivery.failure.policy import FailurePolicy, Verdict
 from relayer_sagas.delivery.hooks import Hooks
 from relayer_sagas.delivery.unit_of_work import UnitOfWork
 from relayer_sagas.messages.declare import MessageType
-from relayer_sagas.messages.envelope import Envelope
-from relayer_sagas.storage.records import QueuedMessage, digest
+from relayer_sagas.messages.envelope import Envelope, new_id
+from relayer_sagas.messages.steps import step_in
+from relayer_sagas.storage.records import Link, Purpose, QueuedMessage, digest, saga_id_parts
 
 
 class Dispatcher(Protocol):
     """Something that a consumer hands messages to: a handler or a saga."""
 
     def dispatch(self, delivery: Delivery) -> None: ...
+
+
+# After the failure of a row that its saga cannot end without, in the transaction that records the verdict returned.
+FollowUp = Callable[[Delivery, Verdict], Verdict]
 
 
 @dataclass(eq=False)
@@ -32,6 +37,9 @@ class Binding:
     saga: Dispatcher | None = None  # the one dispatcher that takes what a saga sent to itself
     reject: Callable[[Delivery, str], bool] | None = None  # rejects the failed message's saga; False if it has none
     is_internal: bool = False  # only a saga sends it, to itself
+    is_reported: bool = True  # to `on_dead_letter`
+    read: Callable[[Delivery], object] | None = None  # makes the message, for a row whose body does not hold it
+    delays: tuple[float, ...] | None = None  # in place of the consumer's
 
 
 @dataclass(frozen=True)
@@ -54,7 +62,9 @@ class Consumer:
     settings: ConsumerSettings
     bindings: dict[str, Binding] = field(default_factory=dict)  # by wire name
     first_stateful: StatefulHandler | None = None
-    skip_undo: Callable[[UnitOfWork, QueuedMessage], None] | None = None  # goes on with a compensation without a step
+    follow_ups: dict[Purpose, FollowUp] = field(default_factory=dict)
+    is_stand_in: bool = False  # it answers in place of others, in a test, and a child that it gets is completed
+    built: str = field(default_factory=new_id)  # ids sort by time
 
     def stateful_for(self, envelope: Envelope) -> StatefulHandler | None:
         binding = self.bindings.get(envelope.type)
@@ -68,6 +78,17 @@ class Consumer:
             if self.settings.is_ordered:
                 row.order_group = digest(self.name, row.saga_id or self._group_of(key, envelope.tenant))
         return row
+
+    def row_for_reply(self, envelope: Envelope, key: str | None, saga_id: str) -> QueuedMessage | None:
+        if (stateful := self.stateful_for(envelope)) is None:
+            return self.row_for(envelope, key)
+        if stateful.locate(saga_id) is None:
+            return None
+        group = digest(self.name, saga_id) if self.settings.is_ordered else None
+        return QueuedMessage(envelope, self.name, saga_id_parts(saga_id)[2], saga_id, group, link=Link.REPLY.value)
+
+    def has_saga_for(self, type: str) -> bool:
+        return self.bindings[type].saga is not None
 
     def row_for_arrival(self, envelope: Envelope) -> QueuedMessage:
         """The key is read ahead of the delivery. A body that does not decode fails there, not here."""
@@ -86,11 +107,15 @@ class Consumer:
         delivery.context = environment.make_context(delivery)
         return delivery
 
+    def message_for(self, delivery: Delivery) -> Any:
+        binding = self._binding_of(delivery.row)
+        return binding.read(delivery) if binding.read else self.decode(delivery.row)
+
     def decode(self, row: QueuedMessage) -> Any:
-        envelope = row.envelope
-        binding = self.bindings.get(envelope.type)
-        if binding is None or (binding.is_internal and not row.self_addressed):
-            raise UnknownMessageError(f"The consumer {self.name!r} has no handler or saga for {envelope.type!r}.")
+        """As far as the row alone can say."""
+        envelope, binding = row.envelope, self._binding_of(row)
+        if binding.read:
+            return step_in(envelope.type) or envelope
         return self.environment.serializer.decode(binding.kind, envelope.body, envelope.version)
 
     def set_up_session(self, delivery: Delivery) -> None:
@@ -99,7 +124,11 @@ class Consumer:
 
     def runs_outside(self, row: QueuedMessage) -> bool:
         binding = self.bindings.get(row.envelope.type)
-        return binding is not None and bool(binding.outside) and not row.self_addressed
+        return binding is not None and bool(binding.outside) and binding.is_internal == row.self_addressed
+
+    def is_outside_step(self, row: QueuedMessage) -> bool:
+        """Nothing waits its turn behind a flow's outside call: the flow's other steps, and its rejection, must not."""
+        return row.self_addressed and self.runs_outside(row)
 
     def loads_first(self, row: QueuedMessage) -> StatefulHandler | None:
         """The handler of the row's state, if loading that by its key is the first thing that a delivery does."""
@@ -108,24 +137,44 @@ class Consumer:
             return None
         if settings.hooks or settings.middleware:
             return None
-        return binding.stateful if binding.dispatchers[0] is binding.saga else None
+        return binding.stateful if binding.dispatchers[:1] == [binding.saga] and row.link != Link.NOTICE else None
 
     def dispatchers_of(self, row: QueuedMessage) -> list[Dispatcher]:
         """Of a row that has been decoded."""
         binding = self.bindings[row.envelope.type]
-        if not row.self_addressed:
+        if binding.is_internal or not row.self_addressed:
             return binding.dispatchers
         if binding.saga is None:
             raise UnknownMessageError(f"The consumer {self.name!r} has no saga for {row.envelope.type!r}.")
         return [binding.saga]
 
-    def skip(self, unit: UnitOfWork, row: QueuedMessage) -> None:
-        """A discarded step of a compensation must not be its end."""
-        if self.skip_undo is None:
-            raise UnknownMessageError(f"The consumer {self.name!r} has no saga to go on compensating.")
-        self.skip_undo(unit, row)
+    def follow_up(self, unit: UnitOfWork, row: QueuedMessage, verdict: Verdict) -> Verdict:
+        """For a row that `holds_saga_up`, so that its going is not the end of the saga's."""
+        if row.purpose not in self.follow_ups:
+            raise UnknownMessageError(f"The consumer {self.name!r} has no saga to go on without this {row.purpose}.")
+        delivery = self.open(row, unit)
+        self.set_up_session(delivery)
+        return self.follow_ups[row.purpose](delivery, verdict)
+
+    def _binding_of(self, row: QueuedMessage) -> Binding:
+        envelope = row.envelope
+        binding = self.bindings.get(envelope.type)
+        if binding is None and row.self_addressed and (step := step_in(envelope.type)):
+            error = unknown_step(self.name, step.name)
+            error.may_come = envelope.id > self.built
+            raise error
+        if binding is None or (binding.is_internal and not row.self_addressed):
+            raise UnknownMessageError(f"The consumer {self.name!r} has no handler or saga for {envelope.type!r}.")
+        return binding
 
     def _group_of(self, key: str, tenant: str | None) -> str:
         """A message that only handlers take is in the same order group as the saga's messages with its key."""
         stateful = self.first_stateful
         return (stateful and stateful.saga_id(key, tenant)) or f"{tenant or ''}\t{key}"
+
+
+def unknown_step(consumer: str, name: str) -> UnknownStepError:
+    return UnknownStepError(
+        f"The flow of {consumer!r} has no step named {name!r}. If it was renamed, write @step(name={name!r}). "
+        "If it was removed, keep it, empty, until no flow needs it. Then replay this."
+    )

@@ -10,6 +10,7 @@ from relayer_sagas.base import interruptions
 from relayer_sagas.base.durations import seconds
 from relayer_sagas.base.errors import DeliveryError
 from relayer_sagas.delivery.delivery import Delivery
+from relayer_sagas.delivery.effects import Outgoing
 from relayer_sagas.messages.envelope import Envelope
 
 
@@ -51,22 +52,36 @@ class BaseContext:
         headers: Mapping[str, str] | None = None,
         after: timedelta | None = None,
         at: datetime | None = None,
+        cancel_on_reject: bool = False,
     ) -> str:
-        """Send a message if this delivery commits, and return its id. It inherits the tenant and the correlation id."""
-        delivery = self._delivery
-        outgoing = delivery.router.address(
-            message,
-            id=id,
-            source=source,
-            tenant=delivery.envelope.tenant if tenant is None else tenant,
-            correlation_id=delivery.correlation_id if correlation_id is None else correlation_id,
-            causation_id=delivery.envelope.id,
-            headers=headers,
-            after=after,
-            at=at,
+        """Send a message if this delivery commits, and return its id. It inherits the tenant and the correlation id.
+
+        With `cancel_on_reject`, no attempt at it starts once this saga's rejection has committed.
+        """
+        outgoing = self._address(message, id, source, tenant, correlation_id, headers, after, at)
+        if cancel_on_reject:
+            self._delivery.require_saga("send(cancel_on_reject=True)").tie(outgoing)
+        return self._post(outgoing)
+
+    def reply(self, message: object, *, headers: Mapping[str, str] | None = None) -> str:
+        """Answer whoever sent the message at hand; in a timeout or a step, whoever started the saga. Returns the id."""
+        delivery, cause = self._delivery, self._delivery.envelope
+        kind, envelope = delivery.router.wrap(
+            message, tenant=cause.tenant, correlation_id=cause.correlation_id, causation_id=cause.id, headers=headers
         )
-        delivery.add(outgoing.effects())
-        return outgoing.envelope.id
+        if delivery.saga and delivery.saga.answers_starter:
+            delivery.saga.reply_to_starter(kind, envelope, kind.key_of(message))
+            return envelope.id
+        return self._post(delivery.router.address_reply(kind, envelope, kind.key_of(message), delivery.row.sender))
+
+    def start(self, message: object, required: bool = True) -> str:
+        """Send a message that starts one saga or flow, as a child of this one. Returns the message's id.
+
+        This saga's rejection rejects the child. If the child is `required`, its rejection rejects this saga.
+        """
+        saga, outgoing = self._delivery.require_saga("start()"), self._address(message)
+        saga.start(outgoing, required=required)
+        return self._post(outgoing)
 
     def retry(self, after: timedelta | None = None) -> NoReturn:
         """Roll back and try again later, spending an attempt. By default the consumer's next delay applies."""
@@ -92,13 +107,22 @@ class BaseContext:
 
     @property
     def reason(self) -> str | None:
-        """Why the saga was rejected, in `compensate` and `on_rejected`; otherwise None."""
+        """Why the saga was rejected, in `compensate`, an undo and `on_rejected`; otherwise None."""
         return self._delivery.require_saga("reason").reason
 
     @property
     def was_applied(self) -> bool:
-        """In `compensate`, false for a message whose transition failed and was rolled back."""
+        """In `compensate`, false for a message that was rolled back; in an undo, for a step with no known result."""
         return self._delivery.require_saga("was_applied").was_applied
+
+    @property
+    def step_key(self) -> str:
+        """In an undo or in `compensate`, the `idempotency_key` of what is undone. Elsewhere, this delivery's own."""
+        return self._delivery.require_saga("step_key").step_key
+
+    def goto(self, step: object) -> None:
+        """In a flow, name the next step, as in `ctx.goto(self.flight)`."""
+        self._delivery.require_saga("goto()").goto(step)
 
     def complete(self) -> None:
         """End the saga when this transition commits. Its timeouts are cancelled."""
@@ -117,6 +141,37 @@ class BaseContext:
     def cancel_timeout(self, name: str) -> None:
         """Once this commits, the timeout of that name, if there is one, never reaches the saga."""
         self._delivery.require_saga("cancel_timeout()").cancel_timeout(name)
+
+    def _address(
+        self,
+        message: object,
+        id: str | None = None,
+        source: str = "relayer",
+        tenant: str | None = None,
+        correlation_id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        after: timedelta | None = None,
+        at: datetime | None = None,
+    ) -> Outgoing:
+        delivery = self._delivery
+        return delivery.router.address(
+            message,
+            id=id,
+            source=source,
+            tenant=delivery.envelope.tenant if tenant is None else tenant,
+            correlation_id=delivery.correlation_id if correlation_id is None else correlation_id,
+            causation_id=delivery.envelope.id,
+            headers=headers,
+            after=after,
+            at=at,
+        )
+
+    def _post(self, outgoing: Outgoing) -> str:
+        delivery = self._delivery
+        for row in outgoing.rows:
+            row.sender = delivery.sender
+        delivery.add(outgoing.effects())
+        return outgoing.envelope.id
 
     def _interrupt(self, interruption: interruptions.Interruption) -> NoReturn:
         self._delivery.add(())  # refuses a delivery that has ended

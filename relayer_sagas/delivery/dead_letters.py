@@ -9,15 +9,19 @@ from typing import Any
 from sqlalchemy import Row as Record
 
 from relayer_sagas.base.errors import ConfigurationError, DeadLetterNotFoundError
+from relayer_sagas.base.interruptions import Discard
 from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery import withdrawal
 from relayer_sagas.delivery.diagnosis import AttemptFailed
+from relayer_sagas.delivery.effects import Woken
 from relayer_sagas.delivery.environment import Environment
+from relayer_sagas.delivery.failure.policy import Verdict
 from relayer_sagas.delivery.registry import HasRegistry, Registry
 from relayer_sagas.delivery.unit_of_work import UnitOfWork
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.storage.queue import dead_letters
 from relayer_sagas.storage.queue.dead_letters import Conditions
-from relayer_sagas.storage.records import Purpose, QueuedMessage, read_addressed, read_envelope
+from relayer_sagas.storage.records import QueuedMessage, holds_saga_up, read_addressed, read_envelope
 from relayer_sagas.storage.slot import ConnectionSlot, transaction_on
 
 logger = logging.getLogger("relayer_sagas")
@@ -68,7 +72,10 @@ class DeadLetters:
         logger.info("Dead letter %s, %s %s for %s, is queued again.", *described)
 
     def discard(self, id: int | str) -> None:
-        """Drop it for good. What waited behind it goes on: its key's later messages, or the rest of a compensation."""
+        """Drop it for good. What waited behind it goes on: its key's later messages, or the rest of a compensation.
+
+        A flow whose step is dropped is rejected, as is the parent of a required child that is never started.
+        """
         registry = self._registry()
         if not discard(registry, [registry.environment.database.tables.dead_letters.c.seq == _number(id)]):
             raise _missing(id)
@@ -93,17 +100,17 @@ def replay(environment: Environment, where: Conditions, limit: int) -> Sequence[
     return records
 
 
-def discard(registry: Registry, where: Conditions, *, has_no_undo: bool = False) -> int:
+def discard(registry: Registry, where: Conditions, *, is_plain: bool = False) -> int:
     """Drop those that match, in one transaction, and return how many.
 
-    `has_no_undo` says that none is a step of a compensation, so that no body or session of the application's is needed.
+    `is_plain` says that none `holds_saga_up`, so that no body or session of the application's is needed.
     """
     environment = registry.environment
     with ConnectionSlot(environment.database, notifies=True) as slot:
         slot.ensure_schema()
         try:
-            with UnitOfWork(slot, environment.runtime, _DISCARD_SECONDS, is_plain=has_no_undo) as unit:
-                rows = _take(registry, unit, where, with_body=not has_no_undo)
+            with UnitOfWork(slot, environment.runtime, _DISCARD_SECONDS, is_plain=is_plain) as unit:
+                rows = _take(registry, unit, where, with_body=not is_plain)
                 committed = unit.commit()
         except AttemptFailed as failed:
             raise failed.cause from failed.cause.__cause__
@@ -126,13 +133,17 @@ def _take(registry: Registry, unit: UnitOfWork, where: Conditions, *, with_body:
     ]
     for row in rows:
         dialect.finish_identity(connection, row, unit.now)
-        if row.purpose is Purpose.COMPENSATION:
+        why = f"Its dead letter, {row.envelope.type!r}, was discarded."
+        if holds_saga_up(row):
             if row.consumer not in registry.consumers:
+                what = "a step of a compensation" if row.undo else f"a saga's {row.purpose}"
                 raise ConfigurationError(
-                    f"Dead letter {row.seq} is a step of a compensation. Discard it with an application that has "
+                    f"Dead letter {row.seq} is {what}. Discard it with an application that has "
                     f"the consumer {row.consumer!r}, so that the other steps go on."
                 )
-            registry.consumers[row.consumer].skip(unit, row)
+            registry.consumers[row.consumer].follow_up(unit, row, Verdict(Outcome.DISCARDED, Discard(why)))
+        elif row.link:
+            unit.effects.append(Woken(withdrawal.before_removal(dialect.tables, connection, row, why, unit.now)))
         if row.order_group:
             unit.effects.order_groups.add(row.order_group)
     return rows

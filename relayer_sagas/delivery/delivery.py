@@ -9,9 +9,11 @@ from sqlalchemy.orm import Mapper
 from relayer_sagas.base.errors import DeliveryError
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.base.runtime import Runtime
-from relayer_sagas.delivery.effects import Effect
+from relayer_sagas.delivery.effects import Effect, Outgoing
 from relayer_sagas.delivery.send.router import Router
 from relayer_sagas.delivery.unit_of_work import UnitOfWork
+from relayer_sagas.messages.declare import MessageType
+from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.storage.records import Identity, QueuedMessage, digest
 
 
@@ -35,7 +37,16 @@ class SagaControls(Protocol):
     is_new: bool
     reason: str | None
     was_applied: bool
+    answers_starter: bool  # whether a reply is for whoever started the saga
 
+    @property
+    def step_key(self) -> str: ...
+
+    def start(self, outgoing: Outgoing, *, required: bool) -> None: ...
+    def tie(self, outgoing: Outgoing) -> None: ...
+    def goto(self, step: object) -> None: ...
+    def reply_to_starter(self, kind: MessageType, envelope: Envelope, key: str | None) -> None: ...
+    def not_found(self) -> Exception: ...
     def load_by_key(self, message: object) -> object: ...
     def complete(self) -> None: ...
     def reject(self, reason: str) -> None: ...
@@ -48,6 +59,7 @@ class Delivery:
     message: Any = None
     outcome = Outcome.APPLIED
     saga: SagaControls | None = None
+    sender: str | None = None  # the saga that its sends come from
     has_begun_hooks = False
     is_open = True
     used_session = False

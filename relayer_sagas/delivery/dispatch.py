@@ -6,11 +6,14 @@ from functools import partial
 
 from sqlalchemy.orm.exc import StaleDataError
 
+from relayer_sagas.base.errors import DeliveryError
 from relayer_sagas.base.interruptions import ClaimLost, Duplicate, Interruption
 from relayer_sagas.delivery.consumer import Consumer
 from relayer_sagas.delivery.delivery import Delivery
+from relayer_sagas.delivery.effects import Changed, Started, Woken
 from relayer_sagas.delivery.unit_of_work import UnitOfWork
-from relayer_sagas.storage.records import Admission
+from relayer_sagas.storage.records import STARTS_CHILD, Admission, holds_saga_up
+from relayer_sagas.storage.state import children
 
 
 def dispatch(consumer: Consumer, delivery: Delivery) -> None:
@@ -20,9 +23,11 @@ def dispatch(consumer: Consumer, delivery: Delivery) -> None:
         _through_hooks(consumer, delivery)
     else:
         _through_middleware(consumer, delivery, 0)
-        _ensure_admitted(delivery)
+        ensure_admitted(delivery)
     delivery.end()
     delivery.unit.check()
+    if delivery.row.link or delivery.row.self_addressed:
+        _leave_no_saga_waiting(consumer, delivery)
 
 
 def abandon(consumer: Consumer, delivery: Delivery) -> None:
@@ -34,7 +39,7 @@ def _through_hooks(consumer: Consumer, delivery: Delivery) -> None:
     hooks, unit = consumer.settings.hooks, delivery.unit
     hooks.before(delivery.envelope, delivery.context, unit.deadline)
     _through_middleware(consumer, delivery, 0)
-    _ensure_admitted(delivery)
+    ensure_admitted(delivery)
     unit.check()
     for save in delivery.savers:
         save()
@@ -59,12 +64,28 @@ def _through_middleware(consumer: Consumer, delivery: Delivery, depth: int) -> N
     if consumer.runs_outside(delivery.row):
         for dispatcher in consumer.bindings[delivery.envelope.type].outside:
             dispatcher.dispatch(delivery)
-        _ensure_admitted(delivery)
+        ensure_admitted(delivery)
     for dispatcher in consumer.dispatchers_of(delivery.row):
         dispatcher.dispatch(delivery)
 
 
-def _ensure_admitted(delivery: Delivery) -> None:
+def _leave_no_saga_waiting(consumer: Consumer, delivery: Delivery) -> None:
+    """Middleware may have passed the message over, or taken its work back."""
+    row, unit = delivery.row, delivery.unit
+    unit.effects.raise_if_aborted()
+    done = {type(effect) for effect in unit.effects}
+    if holds_saga_up(row) and Changed not in done:
+        raise DeliveryError(
+            f"Middleware passed over {row.envelope.type!r}, without which its saga can never end. "
+            "Call call_next(), and let its errors through."
+        )
+    if row.link in STARTS_CHILD and Started not in done:
+        status, reason = ("completed", None) if consumer.is_stand_in else ("rejected", "Its message started no saga.")
+        tables, connection = unit.database.dialect.tables, unit.require_connection()
+        unit.effects.append(Woken(children.never_started(tables, connection, row, status, reason, unit.now)))
+
+
+def ensure_admitted(delivery: Delivery) -> None:
     """For a handler with transaction=False, step one comes after it."""
     unit = delivery.unit
     if unit.connection is None:

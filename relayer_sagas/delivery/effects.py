@@ -1,7 +1,7 @@
 """Everything that a transaction can buffer until it writes, and the buffer, which follows a session's savepoints."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from sqlalchemy import event
@@ -11,7 +11,7 @@ from relayer_sagas.base.errors import DeliveryError
 from relayer_sagas.delivery.savepoints import Savepoints
 from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.messages.envelope import Envelope
-from relayer_sagas.storage.records import Entry, QueuedMessage, WriteSet
+from relayer_sagas.storage.records import Ended, Entry, QueuedMessage, WriteSet
 from relayer_sagas.storage.state.observers import passive
 
 _SAGA_IN_SAVEPOINT = (
@@ -48,11 +48,17 @@ class Changed:
 
 
 @dataclass(slots=True)
-class Ended:
-    """A saga is completed, or has been rejected and undone. It happens once, and observers hear of it."""
+class Unsent:
+    """A send that is still in the buffer was cancelled."""
 
-    saga_id: str
-    status: str
+    send: Outgoing
+
+
+@dataclass(slots=True)
+class Woken:
+    """A statement of this transaction has given these consumers work."""
+
+    consumers: Collection[str]
 
 
 @dataclass(slots=True)
@@ -83,10 +89,16 @@ class Decision:
     __slots__ = ()
 
 
-Effect = QueuedMessage | Entry | Started | Changed | Ended | Cancelled | Outgoing | AfterWrite | AbortedStep | Decision
+Written = QueuedMessage | Entry | Started | Changed | Ended | Cancelled | Woken
+Effect = Written | Outgoing | Unsent | AfterWrite | AbortedStep | Decision
 
 
-def write_set(effects: Iterable[Effect]) -> WriteSet:
+def without_unsent(effects: Sequence[Effect]) -> Sequence[Effect]:
+    unsent = {id(each) for effect in effects if type(effect) is Unsent for each in (effect, *effect.send.effects())}
+    return [effect for effect in effects if id(effect) not in unsent] if unsent else effects
+
+
+def write_set(effects: Sequence[Effect]) -> WriteSet:
     work = WriteSet()
     timers: dict[tuple[str, str], QueuedMessage | None] = {}  # the last word on each
     for effect in effects:
@@ -105,9 +117,15 @@ def write_set(effects: Iterable[Effect]) -> WriteSet:
             work.started.append(effect.saga_id)
         elif type(effect) is Cancelled:
             timers[effect.saga_id, effect.name] = None
+        elif type(effect) is Ended:
+            work.endings.append(effect)
+        elif type(effect) is Woken:
+            work.woken.update(effect.consumers)
+        elif type(effect) is Unsent:
+            return write_set(without_unsent(effects))
         elif type(effect) is AbortedStep:
             raise effect.error
-        elif not isinstance(effect, Outgoing | Ended | AfterWrite | Decision):
+        elif not isinstance(effect, Outgoing | AfterWrite | Decision):
             raise TypeError(f"{type(effect).__name__} is not an effect, so nothing would write it.")
     ended = set(work.ended)
     for (saga_id, name), timer in timers.items():

@@ -1,18 +1,21 @@
 """After a consumer's failed attempt: judging it and following up, in a transaction of its own."""
 
 import logging
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 
 from sqlalchemy.exc import DBAPIError
 
-from relayer_sagas.base.errors import RelayerError
-from relayer_sagas.base.interruptions import Interruption, Obsolete
+from relayer_sagas.base.errors import RelayerError, UnknownStepError
+from relayer_sagas.base.interruptions import Interruption, Obsolete, Withdrawn
 from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery import withdrawal
 from relayer_sagas.delivery.conflicts import is_conflict
 from relayer_sagas.delivery.consumer import Consumer
 from relayer_sagas.delivery.delivery import Delivery
 from relayer_sagas.delivery.diagnosis import AttemptFailed
+from relayer_sagas.delivery.effects import Woken
 from relayer_sagas.delivery.failure import recording
 from relayer_sagas.delivery.failure.policy import CONFLICT_BUDGET, Verdict
 from relayer_sagas.delivery.failure.text import for_log, summary
@@ -22,7 +25,7 @@ from relayer_sagas.delivery.writer import Committed
 from relayer_sagas.storage.connection import Fault, WatchedConnection
 from relayer_sagas.storage.dialect import Dialect
 from relayer_sagas.storage.queue import order_groups, outbox
-from relayer_sagas.storage.records import Purpose, QueuedMessage
+from relayer_sagas.storage.records import STARTS_CHILD, Purpose, QueuedMessage, holds_saga_up, storable
 from relayer_sagas.storage.slot import ConnectionSlot
 
 logger = logging.getLogger("relayer_sagas")
@@ -33,7 +36,7 @@ _Recorded = tuple[Verdict | None, datetime]
 
 
 class _NeedsApplication(Exception):
-    """The verdict rejects a saga, goes on with a compensation, or has a callback."""
+    """The verdict rejects a saga, is about a row that a saga cannot end without, or has a callback."""
 
 
 def recover(
@@ -68,13 +71,14 @@ def _record_plainly(
             with slot.transaction(sets_limits=True) as connection:
                 now = dialect.limit_time(connection, max(consumer.settings.time_limit, _LEAST_SECONDS))
                 verdict = _judge(consumer, dialect, connection, row, error, now)
-                if verdict and _needs_application(consumer, row, verdict, error):
+                if verdict and _needs_application(consumer, row, verdict):
                     if not is_last_resort:
                         raise _NeedsApplication
-                    verdict = Verdict(Outcome.DEAD_LETTERED, verdict.error)
+                    verdict = verdict if verdict.at else Verdict(Outcome.DEAD_LETTERED, verdict.error)
+                due = _tell_sender(dialect, connection, row, verdict, now) if verdict else ()
                 if verdict and recording.record(dialect, connection, row, verdict, now) and row.order_group:
                     order_groups.advance(dialect.tables, connection, [row.order_group], now)
-            consumer.environment.signals.committed((), (), slot)
+            consumer.environment.signals.committed((), due, slot)
             return verdict, now
         except BaseException as raised:
             row.seq, conflicts = seq, conflicts + 1
@@ -119,18 +123,38 @@ def _judge(
         return None
     if not dialect.reserve_identity(connection, row, now):
         return Verdict(Outcome.DUPLICATE, error)
-    return consumer.settings.policy.judge(error, row, now)
+    policy, binding = consumer.settings.policy, consumer.bindings.get(row.envelope.type)
+    delays = binding.delays if binding and row.delays is None else row.delays
+    error = withdrawal.of(dialect.tables, connection, row, lock=True) or error
+    return (policy if delays is None else replace(policy, delays=delays)).judge(error, row, now)
 
 
-def _needs_application(consumer: Consumer, row: QueuedMessage, verdict: Verdict, error: BaseException) -> bool:
-    if verdict.outcome is Outcome.DEAD_LETTERED:
-        return bool(consumer.settings.on_dead_letter)
-    return verdict.outcome is Outcome.REJECTED or _skips_a_step(row, verdict, error)
+def _needs_application(consumer: Consumer, row: QueuedMessage, verdict: Verdict) -> bool:
+    is_told = verdict.outcome is Outcome.DEAD_LETTERED and bool(consumer.settings.on_dead_letter)
+    return is_told or _rejects_saga(row, verdict) or _needs_follow_up(row, verdict)
 
 
-def _skips_a_step(row: QueuedMessage, verdict: Verdict, error: BaseException) -> bool:
-    is_step = row.purpose is Purpose.COMPENSATION and not isinstance(error, Obsolete)
-    return is_step and verdict.outcome is Outcome.DISCARDED
+def _rejects_saga(row: QueuedMessage, verdict: Verdict) -> bool:
+    """A child that failed to start has no saga, and one that holds its key is not to blame."""
+    return verdict.outcome is Outcome.REJECTED and not (row.link in STARTS_CHILD or _needs_follow_up(row, verdict))
+
+
+def _needs_follow_up(row: QueuedMessage, verdict: Verdict) -> bool:
+    """Whatever becomes of a step, its flow may have been rejected meanwhile, and be waiting for it."""
+    if not holds_saga_up(row) or isinstance(verdict.error, Obsolete) or verdict.outcome is Outcome.DUPLICATE:
+        return False
+    if row.purpose is Purpose.COMPENSATION:
+        return verdict.outcome is Outcome.DISCARDED
+    return verdict.is_final or (row.purpose is Purpose.STEP and not isinstance(verdict.error, UnknownStepError))
+
+
+def _tell_sender(
+    dialect: Dialect, connection: WatchedConnection, row: QueuedMessage, verdict: Verdict, now: datetime
+) -> set[str]:
+    if not (row.link and verdict.is_final):
+        return set()
+    why = verdict.error if isinstance(verdict.error, Withdrawn) else storable(summary(verdict.error))
+    return withdrawal.before_removal(dialect.tables, connection, row, why, now)
 
 
 def _carry_out(
@@ -140,10 +164,11 @@ def _carry_out(
     now = unit.now = dialect.limit_time(connection, unit.deadline.time_limit)
     if verdict := _judge(consumer, dialect, connection, row, error, now):
         unit.start()
-        if verdict.outcome is Outcome.REJECTED and not _reject(consumer, unit, row, verdict.error):
+        if _needs_follow_up(row, verdict):
+            verdict = consumer.follow_up(unit, row, verdict)
+        elif _rejects_saga(row, verdict) and not _reject(consumer, unit, row, verdict.error):
             verdict = Verdict(Outcome.DEAD_LETTERED, verdict.error)
-        if _skips_a_step(row, verdict, error):
-            consumer.skip(unit, row)
+        unit.effects.append(Woken(_tell_sender(dialect, connection, row, verdict, now)))
         if recording.record(dialect, connection, row, verdict, now) and row.order_group:
             unit.effects.order_groups.add(row.order_group)
         if verdict.outcome is Outcome.DEAD_LETTERED:
@@ -154,7 +179,7 @@ def _carry_out(
 def _decoded(consumer: Consumer, unit: UnitOfWork, row: QueuedMessage) -> Delivery | None:
     delivery = consumer.open(row, unit)
     try:
-        delivery.message = consumer.decode(row)
+        delivery.message = consumer.message_for(delivery)
     except RelayerError:
         return None
     consumer.set_up_session(delivery)
@@ -171,7 +196,7 @@ def _reject(consumer: Consumer, unit: UnitOfWork, row: QueuedMessage, error: Bas
 
 def _tell(consumer: Consumer, unit: UnitOfWork, row: QueuedMessage, error: BaseException) -> None:
     callbacks, binding = consumer.settings.on_dead_letter, consumer.bindings.get(row.envelope.type)
-    if callbacks and binding and not binding.is_internal and (delivery := _decoded(consumer, unit, row)):
+    if callbacks and binding and binding.is_reported and (delivery := _decoded(consumer, unit, row)):
         for callback in callbacks:
             delivery.call(callback, delivery.message, error)
         delivery.end()

@@ -28,6 +28,9 @@ class Processor(Protocol):
     def goes_alone(self, row: QueuedMessage) -> bool:
         """Whether this row cannot be part of a batch."""
 
+    def runs_beside(self, row: QueuedMessage) -> bool:
+        """Whether this row neither waits for its saga's other rows, nor keeps them waiting."""
+
     def process(self, slot: ConnectionSlot, rows: Sequence[QueuedMessage], lease: float) -> Sequence[Outcome | None]:
         """Handle claimed rows; None stands for one that was not. On `DatabaseUnavailableError` the claims go back."""
 
@@ -56,6 +59,10 @@ class Registry:
     def add(self, processor: Processor, services: Iterable[Service] = ()) -> None:
         self.processors[processor.name] = processor
         self.services[processor.name] = list(services)
+
+    def has_outside_steps(self, names: Iterable[str]) -> bool:
+        consumers = filter(None, map(self.consumers.get, names))
+        return any(each.outside and each.is_internal for consumer in consumers for each in consumer.bindings.values())
 
     def require_all_built(self) -> None:
         for name in self.unbuilt.values():

@@ -46,6 +46,9 @@ class Runner:
     def goes_alone(self, row: QueuedMessage) -> bool:
         return batches.goes_alone(self.consumer, row)
 
+    def runs_beside(self, row: QueuedMessage) -> bool:
+        return self.consumer.is_outside_step(row)
+
     def receive(self, envelope: Envelope) -> Outcome:
         """Deliver a message that has no outbox row."""
         if not isinstance(envelope, Envelope):
@@ -136,7 +139,9 @@ class Runner:
 
     def _run(self, slot: ConnectionSlot, rows: list[QueuedMessage]) -> list[Outcome | None]:
         locks, patience = self._environment.key_locks, self.consumer.settings.time_limit
-        turns = locks.enter({row.saga_id for row in rows if row.saga_id is not None}, patience)
+        turns = locks.enter(
+            {row.saga_id for row in rows if row.saga_id is not None and not self.runs_beside(row)}, patience
+        )
         try:
             with telemetry.processing(self.name, rows):
                 return self._run_batch(slot, rows) if len(rows) > 1 else [self._run_alone(slot, rows[0])]

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Protocol
 
 from relayer_sagas.base.errors import DatabaseUnavailableError
@@ -35,6 +35,7 @@ class Subscriber(Protocol):
 class Signals:
     def __init__(self, observers: Sequence[Observer] = ()) -> None:
         self.workers: tuple[Subscriber, ...] = ()
+        self.on_commit: Callable[[Sequence[Effect]], None] | None = None  # while someone here waits for a saga
         self._observers = tuple(observers)
         self._lock = threading.Lock()
 
@@ -50,6 +51,8 @@ class Signals:
         """After a commit. `slot` is given where the transaction itself did not notify other processes."""
         for observer in self._observers:
             observer.committed(effects)
+        if on_commit := self.on_commit:
+            on_commit(effects)
         if due:
             self.wake(due, slot)
 

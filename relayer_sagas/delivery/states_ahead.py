@@ -19,7 +19,7 @@ def why_not(consumer: Consumer, mapper: Mapper[Any]) -> str | None:
     if settings.hooks:
         return "hooks run before each state is loaded"
     runs_code_first = settings.middleware or any(
-        binding.saga and binding.dispatchers[0] is not binding.saga for binding in consumer.bindings.values()
+        binding.saga and binding.dispatchers[:1] not in ([], [binding.saga]) for binding in consumer.bindings.values()
     )
     if runs_code_first and observers.has_custom_types(mapper):
         return "middleware or a handler runs before the state is loaded, and a custom type may depend on it"
@@ -68,7 +68,8 @@ class StatesAhead:
         """After a delivery that is not the last."""
         is_kept = bool(self._rows) and self._has_kept_to_itself()
         self._unit.pass_on(self._may_flush_later if is_kept else None)
-        if not is_kept or self._unit.has_watched_sessions:  # a listener may have done anything
+        # A listener may have done anything.
+        if not is_kept or self._unit.has_watched_sessions or self._unit.has_changed_other_states:
             self._rows = {}
 
     def _load(self, mapper: Mapper[Any], by_saga_id: dict[str, Identity]) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery.failure.text import report, summary
+from relayer_sagas.messages.steps import step_in
 from relayer_sagas.storage.records import QueuedMessage, saga_id_parts
 
 if TYPE_CHECKING:
@@ -108,6 +109,12 @@ def count_outcome(row: QueuedMessage, outcome: Outcome, error: BaseException | N
         _instruments().outcomes.add(
             1, _with_error({_DESTINATION: row.consumer, "relayer.outcome": outcome.value}, error)
         )
+
+
+def name_step(row: QueuedMessage, name: str) -> None:
+    """For a message that turns out to run a flow's step."""
+    if (running := _running.get()) and row in running:
+        running[row][0].set_attribute("relayer.step", name)
 
 
 def count_conflict(consumer: str) -> None:
@@ -215,6 +222,7 @@ def _carrier(headers: Mapping[str, str]) -> dict[str, str]:
 def _describe(row: QueuedMessage, batch_size: int) -> dict[str, Any]:
     envelope = row.envelope
     saga, _, key = saga_id_parts(row.saga_id) if row.saga_id else (None, None, None)
+    step = step_in(envelope.type) if row.self_addressed else None
     values = {
         "messaging.message.id": envelope.id,
         "messaging.message.conversation_id": envelope.correlation_id,
@@ -226,6 +234,7 @@ def _describe(row: QueuedMessage, batch_size: int) -> dict[str, Any]:
         "relayer.saga.name": saga,
         "relayer.saga.key": key,
         "relayer.timeout": row.timeout,
+        "relayer.step": step and step.name,
         "relayer.compensation": True if row.undo else None,
     }
     return {name: value for name, value in values.items() if value is not None}

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
@@ -54,6 +55,7 @@ class UnitOfWork:
     """A context manager. It rolls back what did not commit, and then raises `AttemptFailed`, or the cancellation."""
 
     now: datetime
+    has_changed_other_states = False  # than those of its deliveries, as a parent's rejection does
 
     def __init__(
         self, slot: ConnectionSlot, runtime: Runtime, time_limit: float, *, lock: bool = False, is_plain: bool = False
@@ -70,9 +72,10 @@ class UnitOfWork:
         self.effects = EffectBuffer()
         self.states = TrackedStates()
         self.used_sql = False  # whether the session has asked for the connection
+        self.upcoming: deque[QueuedMessage] | tuple[()] = ()  # a batch's rows that have left the outbox, and yet to run
         self.session = open_session(self, is_plain=is_plain)
         self._runtime = runtime
-        self._writer = EffectWriter(slot.database.dialect, slot.handoff)
+        self._writer = EffectWriter(slot.database.dialect, slot.handoff, tells_waiters=not self.session.twophase)
         self._root: object = None  # the connection's transaction
         self._session_root: object = None
         # Flushed sessions whose listeners are yet to hear of the commit, each with its delivery's context variables.
@@ -139,6 +142,22 @@ class UnitOfWork:
                 self.effects.order_groups.add(row.order_group)
         return admitted.admissions
 
+    @contextmanager
+    def before_admission(self) -> Iterator["UnitOfWork"]:
+        """For a delivery that runs outside a transaction: a short one, which has committed when the block ends."""
+        try:
+            with UnitOfWork(self.slot, self._runtime, self.deadline.time_limit, lock=True) as inner:
+                inner.now = self.database.dialect.limit_time(inner.begin(), inner.deadline.time_limit)
+                inner.start()
+                yield inner
+                committed = inner.commit()
+        except AttemptFailed as failed:
+            self.fail(failed.cause)
+        finally:
+            self.slot.overdue_at = self.deadline.at
+        self._writer.include(committed)
+        self.slot.release()
+
     def start(self) -> None:
         """The library's own first statements have worked, and the application's code comes next."""
         self.require_connection().is_under_way = True
@@ -152,8 +171,9 @@ class UnitOfWork:
         self.require_open()
         if self.connection is None:
             raise DeliveryError(
-                "No transaction is open while a handler with transaction=False runs. Objects given to session.add() "
-                "are saved after it returns; for queries, open a Session of your own."
+                "No transaction is open while a handler with transaction=False runs, or such a step. Objects given to "
+                "session.add() are saved after it returns; for queries, open a Session of your own. "
+                "A state's relationships must be loaded eagerly, as by lazy='selectin'."
             )
         return self.connection
 
@@ -231,6 +251,8 @@ class UnitOfWork:
 
     def flush_with(self, flush: Callable[[], T], *, is_last: bool = False) -> T:
         """Every flush of the session, an autoflush too, passes through here."""
+        if self.connection is None and any(compat.changes_of(self.session)):
+            self.require_connection()  # a flush that failed on it would take back what is waiting to be saved
         if not self.states.watches_flush:
             return flush()
         try:

@@ -23,9 +23,20 @@ class Committed:
 class EffectWriter:
     """What it is given waits, in order, until `write` is called."""
 
-    __slots__ = ("_dialect", "_due", "_effects", "_handed_off", "_handoff", "_rows", "_states", "_written")
+    __slots__ = (
+        "_dialect",
+        "_due",
+        "_effects",
+        "_handed_off",
+        "_handoff",
+        "_rows",
+        "_states",
+        "_tells_waiters",
+        "_written",
+    )
 
-    def __init__(self, dialect: Dialect, handoff: Handoff | None) -> None:
+    def __init__(self, dialect: Dialect, handoff: Handoff | None, *, tells_waiters: bool) -> None:
+        self._tells_waiters = tells_waiters
         self._dialect = dialect
         self._handoff = handoff
         self._states: list[object] = []  # changed, and in no session
@@ -55,6 +66,11 @@ class EffectWriter:
     def write_last(self, connection: Connection, now: datetime, order_groups: Collection[str]) -> None:
         self._due |= self._dialect.write_last(connection, self._take(connection, order_groups), now)
 
+    def include(self, earlier: Committed) -> None:
+        """Have what another transaction wrote told with this one's."""
+        self._written += earlier.written
+        self._due |= earlier.due
+
     def finish(self) -> Committed:
         """After the commit."""
         if self._handoff and self._handed_off:
@@ -71,6 +87,7 @@ class EffectWriter:
         effects, self._effects = self._effects, []
         self._written += effects
         work = write_set(effects)
+        work.tells_waiters = self._tells_waiters
         work.rows, work.order_groups, self._rows = self._rows, order_groups, []
         if self._handoff and self._handed_off is None:
             self._claim_one(self._handoff, work.sends)

@@ -8,11 +8,20 @@ from sqlalchemy import Table
 from sqlalchemy.exc import DBAPIError
 
 from relayer_sagas.app.wiring import Wiring
-from relayer_sagas.base.errors import ConfigurationError, DecodeError, RelayerError, UnknownMessageError
-from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.base.errors import (
+    ConfigurationError,
+    DecodeError,
+    RelayerError,
+    UnknownMessageError,
+    UnknownStepError,
+)
+from relayer_sagas.flows.definition import FlowDefinition
+from relayer_sagas.flows.position import Mark, Position
+from relayer_sagas.messages.envelope import Envelope
+from relayer_sagas.messages.steps import FlowStep, type_of
 from relayer_sagas.operations.records import CheckReport, Finding, Progress
-from relayer_sagas.operations.sagas import all_of, stores_of
-from relayer_sagas.sagas.records import Role
+from relayer_sagas.operations.sagas import stores_of
+from relayer_sagas.sagas.compensation import undoing
 from relayer_sagas.sagas.repository import StateRepository
 from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sagas.stores import DocumentStore, StateStore
@@ -21,12 +30,13 @@ from relayer_sagas.storage.records import Identity, QueuedMessage, saga_id_parts
 from relayer_sagas.storage.reports import queues, saga_search
 from relayer_sagas.storage.reports.saga_search import Selection
 from relayer_sagas.storage.slot import ConnectionSlot
+from relayer_sagas.storage.state import history, progress
 from relayer_sagas.storage.state.states import missing_columns
 
 _PAGE = 1000  # rows to a transaction, so that none lasts long enough to hold back vacuum
 _MOST_FINDINGS = 500
 _UNENDED = (SagaStatus.ACTIVE, SagaStatus.COMPENSATING)
-_NEVER_READ = (DecodeError.__name__, UnknownMessageError.__name__)
+_NEVER_READ = (DecodeError.__name__, UnknownMessageError.__name__, UnknownStepError.__name__)
 
 
 class Check:
@@ -97,7 +107,8 @@ class Check:
         try:
             consumer.decode(row)
             if row.self_addressed:
-                [saga] = consumer.dispatchers_of(row)
+                consumer.dispatchers_of(row)
+                saga = consumer.bindings[row.envelope.type].saga
                 name, store = (
                     saga_id_parts(row.saga_id or "")[0],
                     saga.store if isinstance(saga, StateRepository) else None,
@@ -111,7 +122,7 @@ class Check:
         return None
 
     def _check_sagas(self, store: StateStore) -> None:
-        everything = all_of(self._wiring, store)
+        everything = self._wiring.catalog.all_of(store)
         unended = everything.having("saga_status", *_UNENDED)
         after: Identity | None = None
         while True:
@@ -122,8 +133,12 @@ class Check:
             if not isinstance(store, DocumentStore):
                 self._check_states(store, everything, identities)
                 self._count("states", len(identities))
+            saga_ids = [store.saga_id_of(everything.named(identity)) for identity in identities]
             if self._wiring.catalog.compensates(store):
-                self._check_history([store.saga_id_of(everything.named(identity)) for identity in identities])
+                self._check_history(store, saga_ids)
+            for flow in self._wiring.catalog.definitions_of(store):
+                if isinstance(flow, FlowDefinition):
+                    self._check_steps(store, flow, everything.among(identities), saga_ids)
             after = identities[-1]
         if isinstance(store, DocumentStore):
             self._check_documents(store, everything)
@@ -162,11 +177,33 @@ class Check:
                         )
             self._count("documents", read)
 
-    def _check_history(self, saga_ids: Sequence[str]) -> None:
-        undoable, read = (Outcome.APPLIED, Outcome.REJECTED), 0
+    def _check_steps(self, store: StateStore, flow: FlowDefinition, page: Selection, saga_ids: Sequence[str]) -> None:
         with self._slot.transaction(write=False) as connection:
-            for entry in saga_search.read_entries(self._database.tables, connection, saga_ids, Role.MESSAGE, undoable):
-                row, read = QueuedMessage(entry.envelope, entry.consumer, saga_id=entry.saga_id, undo=""), read + 1
+            standing = page.having("saga_status", SagaStatus.ACTIVE).steps(connection)
+            positions = progress.positions(self._database.tables, connection, saga_ids)
+        for identity, stands_at in standing:
+            saga_id = store.saga_id_of(page.named(identity))
+            position = Position.of(positions.get(saga_id), stands_at)
+            needed = {name: mark for name, mark in position.steps.items() if mark is not Mark.DONE}
+            for name, mark in (needed | ({position.next: Mark.QUEUED} if position.next else {})).items():
+                step = flow.named.get(name)
+                if step is None or (mark is Mark.WAITING and not step.awaits):
+                    what = "which it no longer has" if step is None else "which no longer waits for a message"
+                    error = UnknownStepError(
+                        f"{flow.name} stands at the step {name!r}, {what}. Keep that step until no flow needs it; "
+                        f"if it was renamed, write @step(name={name!r})."
+                    )
+                    row = QueuedMessage(Envelope("unused", type_of(FlowStep(name)), b""), "")
+                    self._note("flow", store.name, row, f"key {saga_id_parts(saga_id)[2]}", error)
+
+    def _check_history(self, store: StateStore, saga_ids: Sequence[str]) -> None:
+        tables, read = self._database.tables, 0
+        without_undo = [name for name, undoes in self._wiring.catalog.steps_of(store).items() if not undoes]
+        with self._slot.transaction(write=False) as connection:
+            for entry in saga_search.read_entries(
+                tables, connection, saga_ids, history.undoable(tables, (), without_undo)
+            ):
+                row, read = QueuedMessage(undoing(entry), entry.consumer, saga_id=entry.saga_id, undo=""), read + 1
                 if error := self._trouble_with(row):
                     name, _, key = saga_id_parts(entry.saga_id)
                     self._note("history", name, row, f"key {key}", error)

@@ -20,7 +20,7 @@ from relayer_sagas.operations.records import (
 )
 from relayer_sagas.operations.values import page_size, position, searchable, without_traceback
 from relayer_sagas.storage.queue.dead_letters import Conditions
-from relayer_sagas.storage.records import saga_id_parts
+from relayer_sagas.storage.records import holds_saga_up, saga_id_parts
 from relayer_sagas.storage.reports import dead_letter_search as search
 from relayer_sagas.storage.slot import transaction_on
 
@@ -92,10 +92,10 @@ def discard(wiring: Wiring, which: DeadLetterFilter, progress: Progress, also: C
     matching, started = _as_of_now(wiring, which)
     where, seq, result = [*matching, *also], wiring.database.tables.dead_letters.c.seq, BulkResult(0, started)
     for records in _batches(wiring, where):
-        plain = [record.seq for record in records if record.undo is None]
-        count = letters.discard(wiring.registry, [*where, seq.in_(plain)], has_no_undo=True) if plain else 0
-        # Each step of a compensation goes alone, since it can be refused.
-        for step in (record.seq for record in records if record.undo is not None):
+        plain = [record.seq for record in records if not holds_saga_up(record)]
+        count = letters.discard(wiring.registry, [*where, seq.in_(plain)], is_plain=True) if plain else 0
+        # Each that a saga cannot end without goes alone, since it can be refused.
+        for step in (record.seq for record in records if holds_saga_up(record)):
             try:
                 count += letters.discard(wiring.registry, [*where, seq == step])
             except (ConfigurationError, UnknownMessageError) as error:

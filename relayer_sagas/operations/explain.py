@@ -38,7 +38,7 @@ def _reasons(consumer: Consumer, connection: Connection) -> Iterator[str]:
     if settings.hooks:
         yield "The ORM loads and saves each state by itself: the consumer has hooks."
     if any(binding.outside for binding in consumer.bindings.values()):
-        yield "A handler with transaction=False takes two transactions, and is never batched."
+        yield "A handler with transaction=False takes two transactions, such a step three, and neither is batched."
     for binding in consumer.bindings.values():
         if binding.is_internal or not isinstance(stateful := binding.stateful, StateRepository) or settings.hooks:
             continue

@@ -19,6 +19,7 @@ from relayer_sagas.storage.records import Identity, saga_id_parts
 from relayer_sagas.storage.reports import dead_letter_search, queues, retention, saga_search
 from relayer_sagas.storage.reports.saga_search import Selection
 from relayer_sagas.storage.slot import transaction_on
+from relayer_sagas.storage.state import progress as saga_progress
 
 logger = logging.getLogger("relayer_sagas")
 
@@ -96,7 +97,9 @@ class Purge:
                 # Asked again under the lock: since the first look, another purge may have let a key start anew.
                 locked = old.among(list(saga_ids)).identities(connection, _SAGA_BATCH, lock=True)
                 old.among(locked).delete(connection, _SAGA_BATCH)
-                entries = saga_search.delete_entries(database.tables, connection, [saga_ids[each] for each in locked])
+                gone = [saga_ids[each] for each in locked]
+                entries = saga_search.delete_entries(database.tables, connection, gone)
+                saga_progress.remove(database.tables, connection, gone)
         except IntegrityError as error:
             raise ConfigurationError(
                 f"Other rows refer to the {store.name} sagas, so they cannot be purged. Give the foreign key "

@@ -61,6 +61,7 @@ class SagaSummary:
     updated_at: datetime
     idle_for: timedelta
     state: Mapping[str, Any]  # the application's own columns or fields, as JSON values
+    step: str | None = None  # where a flow stands, or was rejected
 
 
 class Relation(StrEnum):
@@ -69,6 +70,8 @@ class Relation(StrEnum):
     INCOMING = "incoming"
     TIMEOUT = "timeout"
     COMPENSATION = "compensation"  # its next step
+    STEP = "step"  # of a flow
+    CHILD = "child"  # the news that a child has ended
     SENT = "sent"
     RELATED = "related"  # carries its key as the correlation id, as a message sent on by a participant does
 
@@ -99,6 +102,7 @@ class Pending:
     due_at: datetime | None
     error: str | None  # of its last attempt, without the traceback
     explanation: str  # all of the above as a sentence, without the error
+    step: str | None = None  # the flow's step that it runs, undoes or times
 
 
 @dataclass(frozen=True)
@@ -114,6 +118,7 @@ class SagaDetail:
     diagnosis: str  # why it is where it is, in a sentence or two
     is_stuck: bool  # it has a dead letter, or it has not ended and nothing in this database will wake it
     now: datetime  # by the database's clock
+    children: int = 0  # those whose end it has yet to hear of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,7 +174,7 @@ class BulkResult:
 class Finding:
     """Stored rows that this code cannot use, all for one cause."""
 
-    place: str  # schema, message, timeout, compensation, dead letter, state, document or history
+    place: str  # schema, message, timeout, compensation, step, notice, dead letter, state, flow, document or history
     owner: str  # the consumer, saga or table
     type: str | None
     count: int

@@ -15,6 +15,8 @@ from sqlalchemy.orm import Session
 from relayer_sagas.app.wiring import Wiring
 from relayer_sagas.base.durations import seconds
 from relayer_sagas.base.errors import MessageError, SagaNotFoundError
+from relayer_sagas.flows.definition import FlowDefinition
+from relayer_sagas.flows.position import Mark, Position
 from relayer_sagas.messages.keys import key_text
 from relayer_sagas.operations import waiting
 from relayer_sagas.operations.records import Page, Relation, SagaCounts, SagaDetail, SagaSummary
@@ -25,9 +27,10 @@ from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sagas.stores import DocumentStore, MappedStore, StateStore
 from relayer_sagas.storage.connection import Fault
 from relayer_sagas.storage.records import Identity, saga_id_parts
-from relayer_sagas.storage.reports import saga_search
+from relayer_sagas.storage.reports import blockage, saga_search
 from relayer_sagas.storage.reports.saga_search import Selection
 from relayer_sagas.storage.slot import transaction_on
+from relayer_sagas.storage.state import progress
 
 _OUR_COLUMNS = ("saga_version", "saga_status", "saga_updated_at", "saga_last_delivery")
 
@@ -45,8 +48,7 @@ def store_named(wiring: Wiring, name: str) -> StateStore:
 
 
 def all_of(wiring: Wiring, store: StateStore) -> Selection:
-    selection = Selection(store.mapper(wiring.database).base_mapper)
-    return selection.having("name", store.name) if isinstance(store, DocumentStore) else selection
+    return wiring.catalog.all_of(store)
 
 
 def count(wiring: Wiring) -> tuple[SagaCounts, ...]:
@@ -134,6 +136,9 @@ def detail(
         saga = _summary(store, rows[0], now) if rows else None
         entries = saga_search.newest_entries(database.tables, connection, saga_id, before, page_size(limit) + 1)
         pending, has_more = waiting.find(database.tables, connection, saga_id, _has_tenants(store), now)
+        found = progress.read(database.tables, connection, saga_id)
+        children = found.children if found else 0
+        letters = blockage.dead_letters_of(database.tables, connection, saga_id) if children else ()
     if saga is None and all(each.relation is Relation.RELATED for each in pending):
         where = f" in the tenant {tenant!r}" if tenant else ""
         raise SagaNotFoundError(
@@ -141,13 +146,31 @@ def detail(
         )
     history = tuple(typed_entry(entry, wiring.environment.router.decode) for entry in reversed(entries[:limit]))
     earlier = history[0].sequence if len(entries) > limit else None
-    diagnosis, is_stuck = waiting.diagnose(saga.status if saga else None, pending)
-    return SagaDetail(store.name, spelled, tenant, saga, history, earlier, pending, has_more, diagnosis, is_stuck, now)
+    diagnosis, is_stuck = waiting.diagnose(
+        saga.status if saga else None, pending, children, letters[0].seq if letters else None
+    )
+    if saga and saga.step and saga.status is SagaStatus.ACTIVE:
+        diagnosis = f"{_standing(wiring, store, saga.step, found.position if found else None)} {diagnosis}"
+    return SagaDetail(
+        store.name, spelled, tenant, saga, history, earlier, pending, has_more, diagnosis, is_stuck, now, children
+    )
 
 
 def reject(wiring: Wiring, store: StateStore, key: object, reason: str, tenant: str | None) -> bool:
     with _refusing_unfit_keys(wiring):
         return Sagas(wiring).reject(store.cls, key, reason, tenant=searchable(tenant, "The tenant"))
+
+
+def _standing(wiring: Wiring, store: StateStore, stands_at: str, position: str | None) -> str:
+    flow = next((each for each in wiring.catalog.definitions_of(store) if isinstance(each, FlowDefinition)), None)
+    places = []
+    for name, mark in Position.of(position, stands_at).steps.items():
+        awaits = flow.named[name].awaits if flow and name in flow.named and mark is Mark.WAITING else ()
+        if mark is not Mark.DONE:
+            places.append(
+                f"{name!r}" + (f" (waiting for {' or '.join(kind.name for kind in awaits)})" if awaits else "")
+            )
+    return f"It is at the step{'s' * (len(places) > 1)} {' and '.join(places)}."
 
 
 def _has_tenants(store: StateStore) -> bool:
@@ -170,7 +193,8 @@ def _having_key(selection: Selection, store: StateStore, key: str) -> Selection:
 def _summary(store: StateStore, row: Any, now: datetime) -> SagaSummary:
     name, tenant, key = saga_id_parts(store.saga_id_of(row))
     standing = (SagaStatus(row.saga_status), getattr(row, store.version_attribute), row.saga_updated_at)
-    return SagaSummary(name, key, tenant, *standing, max(now - row.saga_updated_at, timedelta(0)), _state(store, row))
+    idle_for, step = max(now - row.saga_updated_at, timedelta(0)), row.saga_step if store.has_step else None
+    return SagaSummary(name, key, tenant, *standing, idle_for, _state(store, row), step)
 
 
 def _state(store: StateStore, row: Any) -> dict[str, Any]:
@@ -181,7 +205,8 @@ def _state(store: StateStore, row: Any) -> dict[str, Any]:
             if isinstance(fields := json.loads(text, parse_constant=str), dict):
                 return fields
         return {"body": text}
-    own = [each for each in inspect(row).mapper.column_attrs if each.key not in _OUR_COLUMNS and not each.deferred]
+    ours = (*_OUR_COLUMNS, *(["saga_step"] if store.has_step else []))
+    own = [each for each in inspect(row).mapper.column_attrs if each.key not in ours and not each.deferred]
     values = {each.key: getattr(row, each.key) for each in own}
     state: dict[str, Any] = to_jsonable_python(values, fallback=str, bytes_mode="hex", inf_nan_mode="strings")
     return state

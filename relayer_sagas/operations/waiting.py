@@ -6,10 +6,11 @@ from typing import Any
 
 from sqlalchemy import Connection
 
+from relayer_sagas.messages.steps import step_in
 from relayer_sagas.operations.records import Pending, Relation, Stage
-from relayer_sagas.operations.values import spell, without_traceback
+from relayer_sagas.operations.values import counted, spell, without_traceback
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.storage.records import Purpose, purpose_of, saga_id_parts
+from relayer_sagas.storage.records import Link, Purpose, purpose_of, saga_id_parts
 from relayer_sagas.storage.reports import queues
 from relayer_sagas.storage.tables import Tables
 
@@ -20,13 +21,25 @@ _RELATIONS = {
     Purpose.MESSAGE: Relation.INCOMING,
     Purpose.TIMEOUT: Relation.TIMEOUT,
     Purpose.COMPENSATION: Relation.COMPENSATION,
+    Purpose.STEP: Relation.STEP,
+    Purpose.NOTICE: Relation.CHILD,
 }
 _NOUNS = {
     Relation.INCOMING: "The incoming {type}",
     Relation.TIMEOUT: "The timeout {timeout!r} ({type})",
     Relation.COMPENSATION: "The compensation step for {type}",
+    Relation.STEP: "The step {type}",
+    Relation.CHILD: "The news that a child has ended",
     Relation.SENT: "The {type} that it sent to {consumer}",
     Relation.RELATED: "A {type} for {consumer} that carries its key",
+}
+_STEP_NOUNS = {
+    "step": "The step {!r}",
+    "undo": "The undo of {!r}",
+    "timeout": "The timeout method of {!r}",
+    "within": "The time limit of {!r}",
+    "sleep": "The end of the sleep before {!r}",
+    "when": "The condition of {!r}",
 }
 
 
@@ -45,7 +58,7 @@ def find(
     for record, stage in staged:
         if record.subject == saga_id:
             relation = _RELATIONS[purpose_of(record)]
-        elif record.message_id in sent:
+        elif record.message_id in sent or (record.sender == saga_id and record.link != Link.NOTICE):
             relation = Relation.SENT
         elif record.correlation_id == key and (record.tenant == tenant or not has_tenants):
             relation = Relation.RELATED
@@ -56,15 +69,23 @@ def find(
     return tuple(found), max(len(dead), len(queued), len(timers)) > _MOST
 
 
-def diagnose(status: SagaStatus | None, pending: Sequence[Pending]) -> tuple[str, bool]:
-    """In words, and whether it is stuck."""
+def diagnose(
+    status: SagaStatus | None, pending: Sequence[Pending], children: int, dead_letter: int | None
+) -> tuple[str, bool]:
+    """In words, and whether it is stuck. `dead_letter` is one of its running children's, or of theirs."""
     has_ended = status in (SagaStatus.COMPLETED, SagaStatus.REJECTED)
     standing = f"It has ended as {status}. " if has_ended else "" if status else "It has not started. "
     if pending and pending[0].stage is Stage.DEAD:
         return f"{standing}{pending[0].explanation} Fix the cause and replay it, or discard it.", True
+    if children and not has_ended:
+        standing += f"It has yet to hear of the end of {counted(children, 'child', 'children')}. "
+        if dead_letter is not None:
+            return f"{standing}One is blocked by dead letter {dead_letter}. Replay it, or discard it.", True
     # A held message waits for the saga, not the saga for it.
     if waking := [each for each in pending if not (each.stage is Stage.HELD and each.relation is Relation.INCOMING)]:
         return f"{standing}{waking[0].explanation}", False
+    if children and not has_ended:
+        return standing.rstrip(), False
     if has_ended:
         return f"{standing}{pending[0].explanation if pending else 'It waits for nothing.'}", False
     outside = "It needs a message from outside: from your application, a broker or another service."
@@ -86,6 +107,9 @@ def _stage(record: Any, now: datetime) -> Stage:
 def _pending(record: Any, relation: Relation, stage: Stage, now: datetime) -> Pending:
     due_at = None if stage is Stage.DEAD else record.due_at
     noun = _NOUNS[relation].format(type=record.type, timeout=record.timeout, consumer=record.consumer)
+    is_own = relation in (Relation.STEP, Relation.COMPENSATION, Relation.TIMEOUT)
+    if step := step_in(record.type) if is_own else None:
+        noun = _STEP_NOUNS[step.action].format(step.name)
     return Pending(
         id=record.seq,
         relation=relation,
@@ -99,6 +123,7 @@ def _pending(record: Any, relation: Relation, stage: Stage, now: datetime) -> Pe
         due_at=due_at,
         error=record.error and without_traceback(record.error),
         explanation=f"{noun} {_predicate(record, stage, now)}",
+        step=step.name if step else None,
     )
 
 

@@ -1,28 +1,34 @@
 """`app.sagas`: reading and rejecting sagas from outside a delivery."""
 
-from functools import partial
+from collections.abc import Callable
+from datetime import timedelta
 from typing import TypeVar
 
 from sqlalchemy.orm import Session
 
+from relayer_sagas.base.durations import seconds
 from relayer_sagas.base.errors import SagaNotFoundError
 from relayer_sagas.delivery.effects import AfterWrite, write_set
 from relayer_sagas.delivery.send.sending import connection_of, require_outbox, sync_session_of
 from relayer_sagas.delivery.unit_of_work import unit_of
 from relayer_sagas.messages.keys import key_text
 from relayer_sagas.sagas.catalog import HasCatalog
-from relayer_sagas.sagas.compensation import UndoCursor, next_step
 from relayer_sagas.sagas.diagrams.graph import SagaGraph
 from relayer_sagas.sagas.diagrams.history import SAMPLE, observe
 from relayer_sagas.sagas.records import HistoryEntry, Role, typed_entry
+from relayer_sagas.sagas.rejection import Rejected, Rejection
 from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sagas.status import move_to
 from relayer_sagas.sagas.stores import StateStore
+from relayer_sagas.sagas.waiting import Wait
 from relayer_sagas.storage.records import Identity, storable
 from relayer_sagas.storage.slot import transaction_on
 from relayer_sagas.storage.state import history, states
 
 State = TypeVar("State")
+
+
+TIMEOUT = timedelta(seconds=30)
 
 
 class Sagas:
@@ -39,11 +45,27 @@ class Sagas:
             row = states.load(session, store.mapper(database), identity)
         return None if row is None else store.state_of(row)
 
+    def wait(
+        self,
+        state: type[State],
+        key: object,
+        timeout: timedelta = TIMEOUT,
+        until: Callable[[State], object] | None = None,
+        tenant: str | None = None,
+    ) -> State:
+        """The saga's state once it is completed or rejected, or once `until(state)` is true. It need not have started.
+
+        Raises `TimeoutError`, or sooner `SagaStuckError` if a dead letter blocks the saga. It holds no connection.
+        """
+        limit, located = seconds(timeout, "The timeout of wait()"), self._locate(state, key, tenant)
+        found: State = Wait(self._catalog(), *located, until).run(limit)
+        return found
+
     def history(
         self, state: type, key: object, *, tenant: str | None = None, compensations: bool = False
     ) -> list[HistoryEntry]:
-        """The messages that the saga saw, oldest first. With `compensations`, also the steps that undid them."""
-        roles = list(Role) if compensations else [Role.MESSAGE, Role.HANDLER]
+        """The messages and steps that the saga saw, oldest first. With `compensations`, also what undid them."""
+        roles = [role for role in Role if compensations or role not in (Role.COMPENSATION, Role.REJECTION)]
         store, saga_id, identity = self._locate(state, key, tenant)
         environment = self._catalog().environment
         database = environment.database
@@ -92,12 +114,16 @@ class Sagas:
         saga_id, now = store.saga_id_of(row), dialect.now(connection)
         changed = move_to(row, saga_id, SagaStatus.COMPENSATING, now)
         session.flush()
-        first = partial(next_step, catalog, store, connection, saga_id, UndoCursor(storable(str(reason))), tenant, None)
-        if unit := unit_of(session, database):
+        unit = unit_of(session, database)
+        rejection, saga = Rejection(catalog, connection, now, None, unit), Rejected(store, saga_id, tenant)
+        reason = storable(str(reason))
+        if unit:
             # It may have buffered this saga's latest history entry and timeouts, which must be written first.
-            unit.add([*changed, AfterWrite(lambda: unit.effects.append(first()))])
+            unit.add([*changed, AfterWrite(lambda: unit.effects.extend(rejection.begin(saga, reason)))])
         else:
-            dialect.write(connection, write_set([*changed, first()]), now, notify=not session.twophase)
+            work = write_set([*changed, *rejection.begin(saga, reason)])
+            work.tells_waiters = not session.twophase
+            dialect.write(connection, work, now, notify=work.tells_waiters)
         return True
 
     def _locate(self, state: type, key: object, tenant: str | None) -> tuple[StateStore, str, Identity]:

@@ -1,5 +1,6 @@
 """An application's sagas: which states it has, and which consumers serve them."""
 
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 from sqlalchemy import MetaData
@@ -8,8 +9,11 @@ from relayer_sagas.base.errors import ConfigurationError, MessageError
 from relayer_sagas.delivery.environment import Environment
 from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.sagas.definition import SagaDefinition
-from relayer_sagas.sagas.stores import MappedStore, StateStore, StateStores
+from relayer_sagas.sagas.notices import CHILD_ENDED
+from relayer_sagas.sagas.stores import DocumentStore, MappedStore, StateStore, StateStores
 from relayer_sagas.sagas.tenants import filter_by_tenant
+from relayer_sagas.sagas.watcher import Watcher
+from relayer_sagas.storage.reports.saga_search import Selection
 
 
 class Served(NamedTuple):
@@ -24,6 +28,7 @@ class SagaCatalog:
         self.known = known
         self.stores: dict[type, StateStore] = {}  # those of built consumers
         self.consumers: set[str] = set()  # those that keep any state
+        self.watcher = Watcher(environment)
         self._served: dict[str, list[Served]] = {}  # by saga name
 
     def add_store(self, consumer: str, store: StateStore) -> None:
@@ -50,6 +55,10 @@ class SagaCatalog:
     def metadatas(self) -> list[MetaData]:
         return list(dict.fromkeys(table.metadata for table in self.environment.database.state_tables))
 
+    def all_of(self, store: StateStore) -> Selection:
+        selection = Selection(store.mapper(self.environment.database).base_mapper)
+        return selection.having("name", store.name) if isinstance(store, DocumentStore) else selection
+
     def definitions_of(self, store: StateStore) -> list[SagaDefinition]:
         return [each.definition for each in self._served.get(store.name, ())]
 
@@ -66,6 +75,16 @@ class SagaCatalog:
             if not each.definition.undoes
             for kind in each.definition.types
         ]
+
+    def steps_of(self, store: StateStore) -> Mapping[str, bool]:
+        """As `SagaDefinition.steps`, of the state's flow if it has one."""
+        return next((each.steps for each in self.definitions_of(store) if each.steps), {})
+
+    def parent_consumer(self, store: StateStore, otherwise: str) -> str:
+        """The consumer that hears of the end of a saga's children."""
+        served = self._served[store.name]
+        names = [each.consumer for each in served if each.definition.steps or CHILD_ENDED in each.definition.types]
+        return names[0] if names else otherwise
 
     def closer_of(self, store: StateStore) -> str:
         """The consumer that runs `on_rejected`."""

@@ -8,6 +8,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.sagas.catalog import SagaCatalog
 from relayer_sagas.sagas.definition import SagaDefinition
+from relayer_sagas.sagas.notices import CHILD_ENDED
 from relayer_sagas.sagas.stores import MappedStore, StateStore
 from relayer_sagas.storage.database import Database
 
@@ -24,10 +25,12 @@ def check_sagas(catalog: SagaCatalog, consumer: str, sagas: Sequence[SagaDefinit
         if saga.load is None and isinstance(store, MappedStore):
             for message in saga.types:
                 store.check_key(message)
-        if saga.undoes and not keeps_history:
+        if (saga.undoes or any(saga.steps.values())) and not keeps_history:
             raise ConfigurationError(
                 f"{saga.name} compensates, which it does from its history. Remove .history(False)."
             )
+    if stores:
+        _check_parents(stores[0], [*catalog.definitions_of(stores[0]), *sagas])
 
 
 def check_stores(catalog: SagaCatalog, stores: Sequence[StateStore]) -> None:
@@ -35,6 +38,20 @@ def check_stores(catalog: SagaCatalog, stores: Sequence[StateStore]) -> None:
         _check_name(store, [*catalog.stores.values(), *stores])
         if isinstance(store, MappedStore):
             _check_database(catalog.environment.database, store)
+
+
+def _check_parents(store: StateStore, sagas: Sequence[SagaDefinition]) -> None:
+    """A state stands at one step, and each of its children is counted once."""
+    found = [saga for saga in sagas if saga.steps or CHILD_ENDED in saga.types]
+    if len(found) < 2:
+        return
+    names, state = f"{found[0].name} and {found[1].name}", store.cls.__name__
+    if found[0].steps and found[1].steps:
+        raise ConfigurationError(f"{names} are both flows of {state}. Give each a state of its own.")
+    raise ConfigurationError(
+        f"{names} would both hear of the children of {state}. "
+        "Leave that to a flow's steps, or to one saga's ChildEnded."
+    )
 
 
 def _check_name(store: StateStore, others: Sequence[StateStore]) -> None:

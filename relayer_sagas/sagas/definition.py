@@ -1,6 +1,6 @@
 """What the rest of this package needs to know of a saga, however it was written."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Protocol
 
 from relayer_sagas.messages.declare import MessageType
@@ -22,14 +22,15 @@ class SagaDefinition(Protocol):
     def create(self) -> Method: ...
 
     @property
-    def transition(self) -> Method: ...
-
-    @property
-    def compensate(self) -> Method: ...
+    def steps(self) -> Mapping[str, bool]:
+        """For a flow, the name of each step in order, and whether it has an undo."""
 
     @property
     def undoes(self) -> bool:
         """Whether the application wrote `compensate`."""
+
+    @property
+    def on_missing(self) -> Method: ...
 
     @property
     def on_late(self) -> Method: ...
@@ -44,3 +45,13 @@ class SagaDefinition(Protocol):
 
     @property
     def diagram(self) -> object: ...
+
+
+class MessageSaga(SagaDefinition, Protocol):
+    """One that is written as a transition."""
+
+    @property
+    def transition(self) -> Method: ...
+
+    @property
+    def compensate(self) -> Method: ...

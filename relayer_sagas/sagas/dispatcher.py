@@ -1,221 +1,166 @@
-"""Handing a message to a saga: load, create, transition."""
+"""Handing a message to a saga: load or create, apply, and follow up on what it decided."""
 
-from sqlalchemy.orm import object_session
-from sqlalchemy.orm.attributes import instance_state
+from abc import ABC, abstractmethod
 
-from relayer_sagas.base.errors import DeliveryError, MessageError, SagaNotFoundError
-from relayer_sagas.base.interruptions import DeadLetterRequested, Obsolete
+from relayer_sagas.base.interruptions import DeadLetterRequested, Obsolete, Withdrawn
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery.conflicts import ConflictError
 from relayer_sagas.delivery.delivery import Delivery
-from relayer_sagas.delivery.effects import Cancelled
-from relayer_sagas.messages.declare import message_type
-from relayer_sagas.sagas import defaults
-from relayer_sagas.sagas.call import SagaCall
+from relayer_sagas.delivery.failure.policy import Verdict
+from relayer_sagas.delivery.failure.text import summary
+from relayer_sagas.sagas import notices, rejection
+from relayer_sagas.sagas.call import Ending, SagaCall
 from relayer_sagas.sagas.catalog import SagaCatalog
-from relayer_sagas.sagas.compensation import Compensator, UndoCursor
-from relayer_sagas.sagas.definition import Method, SagaDefinition
+from relayer_sagas.sagas.compensation import Compensator
+from relayer_sagas.sagas.definition import MessageSaga, SagaDefinition
+from relayer_sagas.sagas.loading import SagaLoader
+from relayer_sagas.sagas.notices import Notice
 from relayer_sagas.sagas.records import Role
-from relayer_sagas.sagas.repository import StateRepository
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.sagas.stores import DocumentStore, MappedStore
+from relayer_sagas.sagas.stores import DocumentStore
 from relayer_sagas.sagas.tracking import Loaded
-from relayer_sagas.storage.compat import expunge_only
-from relayer_sagas.storage.records import Purpose, saga_id_of, saga_id_parts
-from relayer_sagas.storage.state import states, timeouts
+from relayer_sagas.storage.records import STARTS_CHILD, Link, Purpose, saga_id_parts
+from relayer_sagas.storage.state import children
 
 
-class SagaDispatcher(StateRepository):
+class BaseDispatcher(SagaLoader, ABC):
+    """What every way to write a saga shares."""
+
+    hears_children = False  # whether the application's code is given each `ChildEnded`
+
     def __init__(self, definition: SagaDefinition, catalog: SagaCatalog, keeps_history: bool) -> None:
-        super().__init__(definition.state, catalog, keeps_history)
-        self.definition = definition
-        self.is_keyed = definition.load is None
+        super().__init__(definition, catalog, keeps_history)
         self.compensator = Compensator(definition.state, catalog, keeps_history)
 
     def dispatch(self, delivery: Delivery) -> None:
-        if delivery.row.purpose is Purpose.COMPENSATION:
-            return self.compensator.undo(delivery, self.definition.compensate)
+        row = delivery.row
+        if row.link == Link.NOTICE:
+            return self._hear(delivery, None)
         with SagaCall(self, delivery) as call:
             loaded = self._load(call) if self._has_unique_key(delivery) else self._load_or_take_turn(call)
-            if loaded is None:
-                loaded = self._create(call)
-            else:
+            if loaded is not None:
                 self.refuse_repeat(delivery, loaded)
+                if row.link in STARTS_CHILD:
+                    delivery.unit.fail(self._key_taken(loaded))
+            elif row.link == Link.REPLY or not self._may_create(delivery) or (loaded := self._create(call)) is None:
+                call.forget_creation()
+                return delivery.call(self.definition.on_missing, delivery.message)  # type: ignore[no-any-return]
             call.enter(loaded)
-            if loaded.row.saga_status == SagaStatus.ACTIVE:
-                self._transition(call, loaded)
-            else:
-                self._arrive_late(call, loaded)
+            self._apply(call, loaded)
             if call.is_new:
                 self._require_findable(delivery, loaded)
+            if row.link in STARTS_CHILD:
+                self._join_parent(delivery, loaded)
 
     def reject(self, delivery: Delivery, reason: str) -> bool:
         if delivery.row.purpose is Purpose.COMPENSATION:
             return False
         with SagaCall(self, delivery) as call:
             loaded = self._load(call)
-        if loaded is None or loaded.row.saga_status != SagaStatus.ACTIVE:
-            return False
-        self.save(delivery, loaded, SagaStatus.COMPENSATING)
-        self.record(delivery, loaded, Role.MESSAGE, Outcome.REJECTED, (), reason)
-        self.compensator.queue_next(delivery.unit, delivery.row, loaded.saga_id, UndoCursor(reason))
+            if loaded is None or loaded.row.saga_status != SagaStatus.ACTIVE:
+                return False
+            self._conclude(call, loaded, Role.MESSAGE, Outcome.REJECTED, Ending(SagaStatus.COMPENSATING, reason))
         return True
 
-    def _load(self, call: SagaCall) -> Loaded | None:
-        delivery = call.delivery
-        if isinstance(self.store, MappedStore) and self.store.is_tenanted:
-            try:
-                self.store.require_tenant(delivery.envelope.tenant)
-            except MessageError as error:
-                raise DeadLetterRequested() from error
-        if delivery.row.timeout is not None:
-            return self._load_for_timeout(delivery, delivery.row.timeout)
-        if self.is_keyed or (load := self.definition.load) is None:
-            return call.found[0] if call.load_by_key(delivery.message) is not None else None
-        delivery.used_session = True
-        loaded = (
-            self._ask(call, load) if delivery.unit.database.dialect.max_writers == 1 else self._ask_locking(call, load)
-        )
-        if loaded is not None and loaded.expected is None:
-            loaded.expected = getattr(loaded.row, self.store.version_attribute)
-        return loaded
+    def after_failed_notice(self, delivery: Delivery, verdict: Verdict) -> Verdict:
+        """The child is counted all the same, without the application's code."""
+        self._hear(delivery, verdict)
+        return verdict
 
-    def _has_unique_key(self, delivery: Delivery) -> bool:
-        """Whether two starts of one saga are sure to collide."""
-        return self.is_keyed or isinstance(self.store, DocumentStore) or delivery.unit.database.dialect.max_writers == 1
+    @abstractmethod
+    def _apply(self, call: SagaCall, loaded: Loaded) -> None:
+        """Give the message to a saga that was found or created."""
 
-    def _load_or_take_turn(self, call: SagaCall) -> Loaded | None:
-        """Starts whose queries looked for a value in common may be for one saga, so they take turns, and ask again."""
-        delivery = call.delivery
-        connection, values = delivery.unit.lend_connection(), list[object]()
-        connection.asked_for = values
-        try:
-            if loaded := self._load(call):
-                return loaded
-        finally:
-            connection.asked_for = None
-        tenant = delivery.envelope.tenant if self.store.is_tenanted else None
-        # In one spelling, since a column or the query may ignore case and blanks.
-        texts = {ascii(str(value).strip().casefold()) for value in values if value != tenant}
-        names = [saga_id_of(self.store.name, tenant, text) for text in texts or [""]]
-        delivery.unit.database.dialect.lock_creation(connection, names)
-        return self._load(call)
+    @abstractmethod
+    def _after_child(self, call: SagaCall, loaded: Loaded, notice: Notice, *, may_call: bool) -> Ending | None:
+        """For an active saga."""
 
-    def _ask_locking(self, call: SagaCall, load: Method) -> Loaded | None:
-        """The application's query takes no lock, so where one is needed, take it on what that finds, and ask again.
+    def _may_create(self, delivery: Delivery) -> bool:
+        return True
 
-        A query that leaves out the version needs one: read later, the version might be newer than the other columns.
-        """
-        unit = call.delivery.unit
-        session = unit.session
-        held = set(map(instance_state, session))  # middleware or a hook may go on to change these
-        loaded = self._ask(call, load)
-        if loaded is None or loaded in call.found or not (unit.locks_states or loaded.expected is None):
-            return loaded
-        unit.states.loaded.remove(loaded)
-        session.flush()
-        unit.database.dialect.lock_states(session, self.mapper, [self.store.identity_of(loaded.saga_id)])
-        if instance_state(loaded.row) in held:
-            session.refresh(loaded.row)
-        expunge_only(session, set(map(instance_state, session)) - held)
-        return self._ask(call, load)
-
-    def _ask(self, call: SagaCall, load: Method) -> Loaded | None:
-        delivery, store = call.delivery, self.store
-        state = delivery.call(load, delivery.message)
-        if state is None:
-            return None
-        store.require_instance(state, "load")
-        for loaded in call.found:
-            if loaded.state is state:
-                return loaded
-        if isinstance(store, DocumentStore):
-            raise DeliveryError("For a document, load must return what super().load() found for some message.")
-        if object_session(state) is not delivery.unit.session or not instance_state(state).persistent:
-            raise DeliveryError(
-                f"load returned a {store.cls.__name__} that is new or from another session. Query with ctx.session."
-            )
-        if store.is_tenanted and state.tenant_id != delivery.envelope.tenant:
-            raise DeliveryError(f"load returned another tenant's {store.cls.__name__}.")
-        return self.watch(delivery, state, state, store.saga_id_of(state))
-
-    def _load_for_timeout(self, delivery: Delivery, name: str) -> Loaded:
-        unit, tables = delivery.unit, delivery.unit.database.dialect.tables
-        loaded = self.find_by_id(delivery, delivery.row.saga_id or "")
-        # Asked after loading: a cancellation that commits later changes the version, and so this attempt is rerun.
-        if loaded is None or not timeouts.is_current(tables, unit.require_connection(), delivery.row):
-            unit.fail(Obsolete(f"The timeout {name!r} was cancelled or replaced."))
-        unit.effects.append(Cancelled(loaded.saga_id, name))
-        return loaded
-
-    def _create(self, call: SagaCall) -> Loaded:
-        delivery, store = call.delivery, self.store
-        unit, envelope = delivery.unit, delivery.envelope
-        key = delivery.correlation_id = self.key_of(delivery, delivery.message)
-        call.is_new = call.is_active = True
-        self.expect_creation(unit)
-        state = delivery.call(self.definition.create, delivery.message)
-        if state is None:
-            which = "the message has no key and no correlation_id" if key is None else f"none has the key {key!r}"
-            raise SagaNotFoundError(
-                f"{envelope.type} found no {store.cls.__name__} saga, and cannot start one: {which}."
-            )
-        store.require_instance(state, "create")
-        is_defaulted = self.is_keyed and message_type(type(delivery.message)).key_fields and store.lacks_key(state)
-        row = store.new_row(state, unit.session, unit.database, key, envelope.tenant)
-        if is_defaulted and store.lacks_key(row):
-            raise DeliveryError(f"create left {store.cls.__name__}'s primary key unset. Set it there from the message.")
-        if is_defaulted and store.saga_id_of(row) != self.saga_id(key or "", envelope.tenant):
-            raise DeliveryError(
-                f"create left {store.cls.__name__}'s primary key to its default, so no message with the key {key!r} "
-                "would find it again. Set it there from the message."
-            )
-        row.saga_status, row.saga_updated_at = SagaStatus.ACTIVE, unit.now
-        if isinstance(store, DocumentStore):
-            store.write_back(row, b"")  # its body is written after the transition, but an autoflush may come first
-        unit.session.add(row)
-        if store.lacks_key(row):  # the database makes it
-            defaults.before_flush(instance_state(row), unit.session)
-            unit.session.flush()
-        return self.watch_new(delivery, row, state)
-
-    def _require_findable(self, delivery: Delivery, loaded: Loaded) -> None:
-        """A new saga that the default `load` cannot find by its first message's key is lost to all the others."""
-        if not (self.is_keyed and message_type(type(delivery.message)).key_fields):
-            return
-        key = self.key_of(delivery, delivery.message) or ""
-        saga_id, identity = self.store.locate(key, delivery.envelope.tenant)
-        if saga_id == loaded.saga_id:
-            return
-        delivery.unit.session.flush()  # the column may have its own idea of equality, such as ignoring case
-        if states.load(delivery.unit.session, self.mapper, identity) is not loaded.row:
-            raise DeliveryError(
-                f"create gave the {self.store.cls.__name__} the key {saga_id_parts(loaded.saga_id)[2]!r}, but its "
-                f"message has the key {key!r}, by which nothing would find it again. Use the message's key as it is, "
-                "or override load."
-            )
-
-    def _transition(self, call: SagaCall, loaded: Loaded) -> None:
-        delivery = call.delivery
-        call.is_active = True
-        delivery.call(self.definition.transition, loaded.state, delivery.message)
-        call.is_active = False
-        call.require_intact(SagaStatus.ACTIVE)
-        ending = call.ending
+    def _conclude(
+        self,
+        call: SagaCall,
+        loaded: Loaded,
+        role: Role | None,
+        outcome: Outcome,
+        ending: Ending | None,
+        step: str | None = None,
+    ) -> None:
+        """Save a saga that was active. With no `role`, history is silent."""
+        delivery, reason = call.delivery, ending.reason if ending else None
         self.save(delivery, loaded, ending.status if ending else SagaStatus.ACTIVE)
-        self.record(delivery, loaded, Role.MESSAGE, Outcome.APPLIED, call.effects, ending.reason if ending else None)
-        if ending and ending.reason is not None:
-            self.compensator.queue_next(delivery.unit, delivery.row, loaded.saga_id, UndoCursor(ending.reason))
+        effects = call.finish()
+        if role:
+            self.record(delivery, loaded, role, outcome, effects, reason, step)
+        if reason is not None:
+            rejection.begin_after(self, delivery, loaded.saga_id, reason)
+
+    def _conclude_ended(
+        self, call: SagaCall, loaded: Loaded, role: Role | None, outcome: Outcome, step: str | None = None
+    ) -> None:
+        """Save a saga that is no longer active, after a step or a child that its compensation may have waited for."""
+        delivery, status = call.delivery, SagaStatus(loaded.row.saga_status)
+        self.save(delivery, loaded, status)
+        effects = call.finish()
+        if role:
+            self.record(delivery, loaded, role, outcome, effects, None, step)
+        if status is SagaStatus.COMPENSATING:
+            rejection.resume_after(self, delivery, loaded.saga_id)
+
+    def _hear(self, delivery: Delivery, verdict: Verdict | None) -> None:
+        with SagaCall(self, delivery) as call:
+            loaded = self.find_by_id(delivery, delivery.row.saga_id or "", lock=True)
+            notice = notices.read(delivery)  # again, since only the lock makes its count exact
+            if loaded is None or notice is None:
+                return None if verdict else delivery.unit.fail(Obsolete("The child's parent is gone."))
+            call.enter(loaded)
+            call.children_ended = 1
+            role = Role.MESSAGE if self.hears_children else Role.CHILD
+            if loaded.row.saga_status != SagaStatus.ACTIVE:
+                outcome = Outcome.DISCARDED if verdict else self._hear_late(call, loaded, notice)
+                return self._conclude_ended(call, loaded, role, outcome)
+            ending: Ending | None
+            if verdict and verdict.outcome is Outcome.REJECTED:
+                ending = Ending(SagaStatus.COMPENSATING, summary(verdict.error))
+            else:
+                ending = self._after_child(call, loaded, notice, may_call=verdict is None)
+            if notice.rejection is not None and not (ending and ending.reason is not None):
+                ending = Ending(SagaStatus.COMPENSATING, notice.rejection)
+            self._conclude(call, loaded, role, verdict.outcome if verdict else Outcome.APPLIED, ending)
+
+    def _hear_late(self, call: SagaCall, loaded: Loaded, notice: Notice) -> Outcome:
+        """A child that completed as its parent was rejected has done work, which `compensate` must get to see."""
+        saga, status = self.definition, loaded.row.saga_status
+        if self.hears_children and saga.expects_late:
+            call.delivery.call(saga.on_late, loaded.state, notice.message)
+            call.require_intact(status)
+        elif self.hears_children and saga.undoes and status == SagaStatus.COMPENSATING:
+            return Outcome.REJECTED if notice.message.status is SagaStatus.COMPLETED else Outcome.LATE
+        return Outcome.LATE
+
+    def _join_parent(self, delivery: Delivery, loaded: Loaded) -> None:
+        unit = delivery.unit
+        reason = children.join(unit.database.dialect.tables, unit.require_connection(), delivery.row, loaded.saga_id)
+        if reason is not None:
+            unit.fail(Withdrawn(reason))
+
+    def _key_taken(self, loaded: Loaded) -> DeadLetterRequested:
+        return DeadLetterRequested(
+            f"It should start a child, but the key {saga_id_parts(loaded.saga_id)[2]!r} is already taken by a "
+            f"{self.store.name!r} saga. Give each child a key of its own. Discarding this counts the child as rejected."
+        )
+
+    def _refuse_late(self, delivery: Delivery) -> None:
+        delivery.unit.fail(
+            DeadLetterRequested(
+                f"It arrived late, after its saga was rejected, and may report work that nobody will undo. "
+                f"Define {self.definition.name}.on_late to deal with such messages, then replay it."
+            )
+        )
 
     def _arrive_late(self, call: SagaCall, seen: Loaded) -> None:
-        delivery, saga, unit = call.delivery, self.definition, call.delivery.unit
-        if seen.row.saga_status != SagaStatus.COMPLETED and saga.undoes and not saga.expects_late:
-            unit.fail(
-                DeadLetterRequested(
-                    f"It arrived late, after its saga was rejected, and may report work that nobody will undo. "
-                    f"Define {saga.name}.on_late to deal with such messages, then replay it."
-                )
-            )
+        delivery, unit = call.delivery, call.delivery.unit
         unit.states.loaded.remove(seen)
         loaded = self.find_by_id(delivery, seen.saga_id, lock=True)
         if loaded is None or loaded.row.saga_status == SagaStatus.ACTIVE:
@@ -223,7 +168,7 @@ class SagaDispatcher(StateRepository):
         call.enter(loaded)
         before = self.store.body_of(loaded.state) if isinstance(self.store, DocumentStore) else None
         version, status = loaded.expected, loaded.row.saga_status
-        delivery.call(saga.on_late, loaded.state, delivery.message)
+        delivery.call(self.definition.on_late, loaded.state, delivery.message)
         call.require_intact(status)
         body = None
         if isinstance(self.store, DocumentStore):
@@ -233,5 +178,38 @@ class SagaDispatcher(StateRepository):
             is_changed = is_modified or loaded.expected != version or bool(loaded.edited_in_place())
         if is_changed:
             self.save(delivery, loaded, status, body)
-        self.record(delivery, loaded, Role.MESSAGE, Outcome.LATE, call.effects)
+        self.record(delivery, loaded, Role.MESSAGE, Outcome.LATE, call.finish())
         delivery.outcome = Outcome.LATE
+
+
+class SagaDispatcher(BaseDispatcher):
+    """For a saga that is written as one transition."""
+
+    definition: MessageSaga
+
+    def __init__(self, definition: MessageSaga, catalog: SagaCatalog, keeps_history: bool) -> None:
+        super().__init__(definition, catalog, keeps_history)
+        self.hears_children = notices.CHILD_ENDED in definition.types
+
+    def dispatch(self, delivery: Delivery) -> None:
+        if delivery.row.undo is not None:
+            return self.compensator.undo(delivery, self.definition.compensate)
+        super().dispatch(delivery)
+
+    def _apply(self, call: SagaCall, loaded: Loaded) -> None:
+        status, saga = loaded.row.saga_status, self.definition
+        if status == SagaStatus.ACTIVE:
+            return self._conclude(call, loaded, Role.MESSAGE, Outcome.APPLIED, self._transition(call, loaded))
+        if status != SagaStatus.COMPLETED and saga.undoes and not saga.expects_late:
+            self._refuse_late(call.delivery)
+        self._arrive_late(call, loaded)
+
+    def _after_child(self, call: SagaCall, loaded: Loaded, notice: Notice, *, may_call: bool) -> Ending | None:
+        return self._transition(call, loaded) if may_call and self.hears_children else None
+
+    def _transition(self, call: SagaCall, loaded: Loaded) -> Ending | None:
+        call.is_active = True
+        call.delivery.call(self.definition.transition, loaded.state, call.delivery.message)
+        call.is_active = False
+        call.require_intact(SagaStatus.ACTIVE)
+        return call.ending

@@ -44,5 +44,10 @@ class SagaDocument(BaseModel):
         return self._standing.updated_at
 
     @property
+    def saga_step(self) -> str | None:
+        """As `FlowState.saga_step`, when this was loaded."""
+        return self._standing.step
+
+    @property
     def is_completed(self) -> bool:
         return self.saga_status == SagaStatus.COMPLETED

@@ -21,7 +21,7 @@ from relayer_sagas.sagas.repository import StateRepository
 from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sagas.stores import DocumentStore, is_document
 from relayer_sagas.sagas.tracking import Loaded, put_back
-from relayer_sagas.storage.records import saga_id_parts
+from relayer_sagas.storage.records import Link, saga_id_parts
 
 if TYPE_CHECKING:
     from relayer_sagas.sagas.documents import SagaDocument
@@ -156,7 +156,7 @@ class HookRepository(StateRepository):
         self.hook = hook
 
     def open(self, delivery: Delivery) -> _Scope | None:
-        key = self.key_of(delivery, delivery.message)
+        key = delivery.row.key if delivery.row.link == Link.REPLY else self.key_of(delivery, delivery.message)
         if key is None:
             return None
         loaded = self.find(delivery, key, delivery.envelope.tenant)
@@ -166,7 +166,8 @@ class HookRepository(StateRepository):
                 return None
         state = loaded.state if loaded else self.hook.document()
         scope = _Scope(delivery, state, is_new=loaded is None)
-        delivery.correlation_id = saga_id_parts(self.store.locate(key, delivery.envelope.tenant)[0])[2]
+        delivery.sender = saga_id = self.store.locate(key, delivery.envelope.tenant)[0]
+        delivery.correlation_id = saga_id_parts(saga_id)[2]
         start, before = len(delivery.unit.effects), self.store.body_of(state)
         delivery.unit.states.documents.append(scope)
         self.expect_creation(delivery.unit)

@@ -70,12 +70,12 @@ class StateRepository:
 
     def find_by_id(self, delivery: Delivery, saga_id: str, *, lock: bool = False) -> Loaded | None:
         name, tenant, key = saga_id_parts(saga_id)
-        if name != self.store.name:
-            raise DeadLetterRequested(
-                f"It is for the saga {name!r}, but the consumer's state is now {self.store.name!r}. "
-                f"If its table was renamed, set __saga_name__ = {name!r}."
-            )
+        self._require_name(name)
         return self.find(delivery, key, tenant, lock=lock)
+
+    def identity_of(self, saga_id: str) -> Identity:
+        self._require_name(saga_id_parts(saga_id)[0])
+        return self.store.identity_of(saga_id)
 
     def fetch(self, unit: UnitOfWork, identity: Identity, *, lock: bool) -> Any:
         session, mapper = unit.session, self.mapper
@@ -101,14 +101,23 @@ class StateRepository:
         if loaded.row.saga_last_delivery == delivery.idempotency_key and not delivery.changed_saga:
             delivery.unit.fail(Duplicate())
 
-    def save(self, delivery: Delivery, loaded: Loaded, status: SagaStatus, body: bytes | None = None) -> None:
+    def save(
+        self,
+        delivery: Delivery,
+        loaded: Loaded,
+        status: SagaStatus,
+        body: bytes | None = None,
+        reason: str | None = None,
+    ) -> None:
         """Change the row whatever the state did, so that the flush checks its version. `body` saves encoding again."""
         row = loaded.row
         if isinstance(self.store, DocumentStore):
             self.store.write_back(row, body or self.store.body_of(loaded.state))
         row.saga_last_delivery = loaded.saved_by = delivery.idempotency_key
         delivery.changed_saga = True
-        delivery.unit.effects.extend(move_to(row, loaded.saga_id, status, delivery.unit.now))
+        if status is SagaStatus.COMPLETED and self.store.has_step and row.saga_step is not None:
+            row.saga_step = None
+        delivery.unit.effects.extend(move_to(row, loaded.saga_id, status, delivery.unit.now, reason))
 
     def expect_creation(self, unit: UnitOfWork) -> None:
         """From now on, a unique violation on inserting into the state's table may be a lost race."""
@@ -122,10 +131,18 @@ class StateRepository:
         outcome: Outcome,
         effects: Sequence[Effect],
         reason: str | None = None,
+        step: str | None = None,
     ) -> None:
         unit = delivery.unit
         if self.keeps_history:
             sent = [(each.envelope.id, each.envelope.type) for each in effects if type(each) is Outgoing]
             status = loaded.row.saga_status
             described = (delivery.row.consumer, loaded.saga_id, role, outcome, status, reason, sent, unit.now)
-            unit.effects.append(Entry(delivery.envelope, *described))
+            unit.effects.append(Entry(delivery.envelope, *described, step, delivery.row.sender))
+
+    def _require_name(self, name: str) -> None:
+        if name != self.store.name:
+            raise DeadLetterRequested(
+                f"It is for the saga {name!r}, but the consumer's state is now {self.store.name!r}. "
+                f"If its table was renamed, set __saga_name__ = {name!r}."
+            )

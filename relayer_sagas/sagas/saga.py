@@ -14,7 +14,7 @@ Messages = TypeVar("Messages")
 
 
 class BaseSaga(ABC, Generic[State, Messages]):
-    """What `Saga` and `AsyncSaga` share."""
+    """What sagas and flows, blocking or awaited, share."""
 
 
 class Saga(BaseSaga[State, Messages]):
@@ -30,6 +30,10 @@ class Saga(BaseSaga[State, Messages]):
     def create(self, message: Messages, ctx: Context) -> State | None:
         """Called when `load` found nothing. Return a new state with its key set, or None if this cannot start one."""
         return None
+
+    def on_missing(self, message: Messages, ctx: Context) -> None:
+        """Called when there is no saga and `create` returned None. By default it raises `SagaNotFoundError`."""
+        raise not_found(ctx)
 
     @abstractmethod
     def transition(self, state: State, message: Messages, ctx: Context) -> None:
@@ -47,3 +51,7 @@ class Saga(BaseSaga[State, Messages]):
 
 def load_by_key(message: object, ctx: BaseContext) -> object:
     return delivery_of(ctx).require_saga("load()").load_by_key(message)
+
+
+def not_found(ctx: BaseContext) -> Exception:
+    return delivery_of(ctx).require_saga("on_missing()").not_found()

@@ -46,6 +46,15 @@ class SagaState:
         return self.saga_status == SagaStatus.COMPLETED
 
 
+class FlowState(SagaState):
+    """The state of a `Flow`. `saga_step` names the step that it stands at, or was rejected at; None once completed."""
+
+    if TYPE_CHECKING:
+        saga_step: Mapped[str | None]
+    else:
+        saga_step = mapped_column(String(100))
+
+
 class XminSagaState(SagaState):
     """PostgreSQL only: `xmin` is the version, so a conflict with a writer that bypasses the ORM is seen too."""
 
@@ -71,6 +80,7 @@ class DocumentMeta:
     version: int = 0
     status: SagaStatus = SagaStatus.ACTIVE
     updated_at: datetime | None = None
+    step: str | None = None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, DocumentMeta)  # documents compare by their fields alone

@@ -17,7 +17,7 @@ from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.messages.keys import key_parts, key_text
 from relayer_sagas.messages.serializer import Serializer
 from relayer_sagas.sagas import defaults
-from relayer_sagas.sagas.state import DocumentMeta, SagaState, SagaStatus, TenantSagaState, XminSagaState
+from relayer_sagas.sagas.state import DocumentMeta, FlowState, SagaState, SagaStatus, TenantSagaState, XminSagaState
 from relayer_sagas.storage.compat import variants_of
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.records import Identity, saga_id_of, saga_id_parts
@@ -39,6 +39,7 @@ class StateStore(ABC):
     custom_attributes: frozenset[str] = frozenset()  # those of them that are so only if they hold a container
     json_attributes: frozenset[str] = frozenset()  # those of them whose repr shows all that they hold
     is_tenanted = False  # whether a tenant is required
+    has_step = True  # whether its row has the library's `saga_step`
 
     def __init__(self, cls: type, name: str) -> None:
         if not (isinstance(name, str) and 0 < len(name) <= _LONGEST_NAME and name.isprintable()):
@@ -105,6 +106,7 @@ class MappedStore(StateStore):
         self._mapper: Mapper[Any] = mapper
         self.is_tenanted = issubclass(cls, TenantSagaState)
         self.is_xmin = issubclass(cls, XminSagaState)
+        self.has_step = issubclass(cls, FlowState)
         attribute_of: dict[object, str] = {column: name for name, column in mapper.columns.items()}
         self.version_attribute = attribute_of.get(mapper.version_id_col, "saga_version")
         self._identity = [mapper.get_property_by_column(column).key for column in mapper.primary_key]
@@ -216,7 +218,9 @@ class DocumentStore(StateStore):
             document: SagaDocument = self._serializer.decode(self, row.body, row.body_version)
         except DecodeError as error:
             raise DecodeError(f"The stored {self.name!r} document {row.key!r} cannot be read. {error}") from error
-        document.__saga_loaded__(DocumentMeta(row.saga_version, SagaStatus(row.saga_status), row.saga_updated_at))
+        document.__saga_loaded__(
+            DocumentMeta(row.saga_version, SagaStatus(row.saga_status), row.saga_updated_at, row.saga_step)
+        )
         return document
 
     def new_row(self, state: Any, session: Session, database: Database, key: str | None, tenant: str | None) -> Any:

@@ -1,6 +1,6 @@
 """Reading a subclass of `Saga` or `AsyncSaga` as a definition."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, TypeVar, get_args, get_origin
 
 from relayer_sagas.base.errors import ConfigurationError
@@ -12,17 +12,20 @@ from relayer_sagas.sagas.definition import Method
 from relayer_sagas.sagas.saga import BaseSaga, Saga
 
 _ARGUMENTS = {
-    **dict.fromkeys(("load", "create"), ("message", "ctx")),
-    **dict.fromkeys(("transition", "compensate", "on_late"), ("state", "message", "ctx")),
+    **dict.fromkeys(("load", "create", "on_missing"), ("message", "ctx")),
+    "on_late": ("state", "message", "ctx"),
     "on_rejected": ("state", "ctx"),
 }
 
 
-class SubclassDefinition:
-    """Methods are looked up at each use, so that a test may patch them after `build()`."""
+class ClassDefinition:
+    """What sagas and flows share. Methods are looked up at each use, so that a test may patch them after `build()`."""
+
+    steps: Mapping[str, bool] = {}
 
     def __init__(self, saga: Any, runtime: Runtime) -> None:
-        _check(saga, runtime)
+        for method, arguments in _ARGUMENTS.items():
+            _check_method(getattr(saga, method), arguments, runtime)
         self.name = type(saga).__name__
         self.state, messages = parameters_of(saga)
         self.types = message_types(messages)
@@ -37,16 +40,8 @@ class SubclassDefinition:
         return self._saga.create  # type: ignore[no-any-return]
 
     @property
-    def transition(self) -> Method:
-        return self._saga.transition  # type: ignore[no-any-return]
-
-    @property
-    def compensate(self) -> Method:
-        return self._saga.compensate  # type: ignore[no-any-return]
-
-    @property
-    def undoes(self) -> bool:
-        return overrides(self._saga, "compensate")
+    def on_missing(self) -> Method:
+        return self._saga.on_missing  # type: ignore[no-any-return]
 
     @property
     def on_late(self) -> Method:
@@ -69,17 +64,39 @@ class SubclassDefinition:
         return getattr(self._saga, name) if overrides(self._saga, name) else None
 
 
+class SubclassDefinition(ClassDefinition):
+    def __init__(self, saga: Any, runtime: Runtime) -> None:
+        _check(saga, runtime)
+        super().__init__(saga, runtime)
+
+    @property
+    def transition(self) -> Method:
+        return self._saga.transition  # type: ignore[no-any-return]
+
+    @property
+    def compensate(self) -> Method:
+        return self._saga.compensate  # type: ignore[no-any-return]
+
+    @property
+    def undoes(self) -> bool:
+        return overrides(self._saga, "compensate")
+
+
 def _check(saga: Any, runtime: Runtime) -> None:
     if isinstance(saga, type) and issubclass(saga, BaseSaga):
         raise ConfigurationError(f".saga() takes an instance. Write .saga({saga.__name__}()).")
     if not isinstance(saga, BaseSaga):
-        raise ConfigurationError(f".saga() takes an instance of a Saga subclass, not {saga!r}.")
+        raise ConfigurationError(f".saga() takes an instance of a Saga subclass or of a Flow, not {saga!r}.")
     if isinstance(saga, Saga) == runtime.is_async:
         wanted = "AsyncSaga for an AsyncRelayer" if runtime.is_async else "Saga, or use AsyncRelayer for async code"
         raise ConfigurationError(f"{type(saga).__name__} does not suit this application. Derive it from {wanted}.")
-    for method, arguments in _ARGUMENTS.items():
-        require_sync(runtime, getattr(saga, method))
-        require_arguments(getattr(saga, method), *arguments)
+    for method in ("transition", "compensate"):
+        _check_method(getattr(saga, method), ("state", "message", "ctx"), runtime)
+
+
+def _check_method(method: Method, arguments: tuple[str, ...], runtime: Runtime) -> None:
+    require_sync(runtime, method)
+    require_arguments(method, *arguments)
 
 
 def overrides(saga: object, method: str) -> bool:

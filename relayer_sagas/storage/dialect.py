@@ -211,9 +211,17 @@ class Dialect:
         """When this transaction commits, tell listening workers that these consumers have work."""
 
     def listen(
-        self, slot: Transactions, runtime: Runtime, heard: Callable[[str | None], object], goes_on: Callable[[], bool]
+        self,
+        slot: Transactions,
+        runtime: Runtime,
+        heard: Callable[[str | None], object],
+        goes_on: Callable[[], bool],
+        channel: str | None = None,
     ) -> None:
-        """While `goes_on`, pass on the consumers named, and None for whatever was missed. It may return at once."""
+        """While `goes_on`, pass on the consumers named, and None for whatever was missed. It may return at once.
+
+        With `channel`, a plain name, it hears the sagas that change while `tables.waiters` has them under that name.
+        """
 
     # Faults
 

@@ -25,6 +25,22 @@ class Purpose(StrEnum):
     MESSAGE = "message"
     TIMEOUT = "timeout"
     COMPENSATION = "compensation"
+    STEP = "step"
+    NOTICE = "notice"
+
+
+class Link(StrEnum):
+    """How a row is tied to a saga, beyond having been sent by it."""
+
+    REPLY = "reply"  # it is for the saga of its `saga_id`, whatever its key
+    WITHDRAWABLE = "withdrawable"
+    CHILD = "child"  # it starts one
+    OPTIONAL_CHILD = "optional child"
+    NOTICE = "notice"  # its sender, a child, has ended
+
+
+STARTS_CHILD = (Link.CHILD.value, Link.OPTIONAL_CHILD.value)
+WITHDRAWABLE = (Link.WITHDRAWABLE.value, *STARTS_CHILD)  # its sender's rejection takes it back
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +54,9 @@ class QueuedMessage:
     order_group: str | None = None  # the rows of one group are delivered in the order of `seq`
     timeout: str | None = None  # the name of the saga's timeout that this row is
     undo: str | None = None  # where in the saga's compensation this row is; only sagas read it
+    step: str | None = None  # which step of a flow this row is; only flows read it
+    sender: str | None = None  # the saga that sent it
+    link: str | None = None  # a `Link`
     seq: int | None = None
     attempts: int = 0
     held_since: datetime | None = None
@@ -50,24 +69,28 @@ class QueuedMessage:
     size: int = 0  # of a claimed row's body and headers
     has_body: bool = True  # if not, its envelope lacks both until `bodies.load`
 
+    delays: tuple[float, ...] | None = None  # in place of its consumer's, as its last attempt found
+    raised: BaseException | None = None  # by the function of a flow's step itself, in its last attempt
+
     @property
     def purpose(self) -> Purpose:
         return purpose_of(self)
 
     @property
     def self_addressed(self) -> bool:
-        """Whether a saga wrote this row to itself, so that nothing else may handle it."""
-        return self.timeout is not None or self.undo is not None
+        """Whether a saga, or its child's end, wrote this row to that saga, so that nothing else may handle it."""
+        return self.timeout is not None or self.undo is not None or self.step is not None or self.link == "notice"
 
     @property
     def scope(self) -> str:
         """With the envelope's id, the inbox identity."""
-        return _scope(self.consumer, self.envelope.tenant, self.envelope.source)
+        return scope_of(self.consumer, self.envelope.tenant, self.envelope.source)
 
     def values(self) -> dict[str, Any]:
         """The values of `ADDRESSED_COLUMNS`."""
         values = envelope_values(self.envelope, self.consumer)
         values.update(key=self.key, subject=self.saga_id, line=self.order_group, timeout=self.timeout, undo=self.undo)
+        values["step"], values["sender"], values["link"] = self.step, self.sender, self.link
         return values
 
 
@@ -84,6 +107,8 @@ class Entry:
     reason: str | None
     sent: Sequence[Sequence[str]]
     recorded_at: datetime
+    step: str | None = None
+    sender: str | None = None
     seq: int | None = None
 
     def values(self) -> dict[str, Any]:
@@ -91,7 +116,17 @@ class Entry:
         # As plain text, which is serialised many times faster than an enum.
         values.update(subject=self.saga_id, role=str(self.role), outcome=str(self.outcome), status=str(self.status))
         values.update(reason=self.reason, sent=to_json(self.sent).decode(), recorded_at=self.recorded_at)
+        values["step"], values["sender"] = self.step, self.sender
         return values
+
+
+@dataclass(slots=True)
+class Ended:
+    """A saga is completed, or has been rejected and undone. It happens once, and its parent hears of it."""
+
+    saga_id: str
+    status: str
+    reason: str | None = None
 
 
 @dataclass(slots=True)
@@ -103,13 +138,17 @@ class WriteSet:
     ended: list[str] = field(default_factory=list)  # sagas whose timeouts are all cancelled
     timeouts: dict[tuple[str, str], str | None] = field(default_factory=dict)  # by saga and name, the new message's id
     changed: list[str] = field(default_factory=list)  # sagas whose held messages are woken
+    endings: list[Ended] = field(default_factory=list)
     history: list[Entry] = field(default_factory=list)
     sends: list[QueuedMessage] = field(default_factory=list)  # one that has a claim is handed off, and given its `seq`
     order_groups: Collection[str] = ()  # those that a row has left, whose next row is woken
+    woken: set[str] = field(default_factory=set)  # consumers that the transaction's own statements have given work
+    tells_waiters: bool = True  # a transaction that is to be prepared cannot notify
 
     def due(self) -> set[str]:
         """The consumers that are sent something to claim at once."""
-        return {row.consumer for row in self.sends if row.claim is None and row.at is None and not row.delay}
+        sent = {row.consumer for row in self.sends if row.claim is None and row.at is None and not row.delay}
+        return sent | self.woken
 
 
 class Admission(Enum):
@@ -167,10 +206,19 @@ class Claimed(NamedTuple):
 
 
 def purpose_of(row: Any) -> Purpose:
-    """Of a `QueuedMessage` or a stored row. It is stored as whichever of `timeout` and `undo` is set."""
+    """Of a `QueuedMessage` or a stored row. It is stored as whichever of its columns is set."""
     if row.timeout is not None:
         return Purpose.TIMEOUT
-    return Purpose.MESSAGE if row.undo is None else Purpose.COMPENSATION
+    if row.undo is not None:
+        return Purpose.COMPENSATION
+    if row.step is not None:
+        return Purpose.STEP
+    return Purpose.NOTICE if row.link == Link.NOTICE else Purpose.MESSAGE
+
+
+def holds_saga_up(row: Any) -> bool:
+    """Whether its saga could never end if this row simply went away."""
+    return purpose_of(row) in (Purpose.COMPENSATION, Purpose.STEP, Purpose.NOTICE)
 
 
 def saga_id_of(name: str, tenant: str | None, key: str) -> str:
@@ -219,6 +267,9 @@ def read_addressed(record: Stored) -> QueuedMessage:
         order_group=record["line"],
         timeout=record["timeout"],
         undo=record["undo"],
+        step=record["step"],
+        sender=record["sender"],
+        link=record["link"],
         seq=record["seq"],
     )
 
@@ -247,6 +298,8 @@ def read_entry(record: Stored) -> Entry:
         reason=record["reason"],
         sent=json.loads(record["sent"]),
         recorded_at=record["recorded_at"],
+        step=record["step"],
+        sender=record["sender"],
         seq=record["seq"],
     )
 
@@ -267,5 +320,5 @@ def envelope_values(envelope: Envelope, consumer: str) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=4096)
-def _scope(consumer: str, tenant: str | None, source: str) -> str:
+def scope_of(consumer: str, tenant: str | None, source: str) -> str:
     return digest(consumer, tenant or "", source)

@@ -10,11 +10,11 @@ from relayer_sagas.storage.tables import Tables
 
 
 def statement(tables: Tables, sql: str) -> TextClause:
-    """Fill in `{outbox}`, `{inbox}`, `{history}`, `{timeouts}`, `{dead_letters}` and `{schema}`."""
+    """Fill in `{outbox}`, `{inbox}`, `{history}`, and so on for each table."""
     prefix = ""
     if tables.schema:
         prefix = '"' + tables.schema.replace('"', '""').replace(":", "\\:") + '".'
-    names = ("outbox", "inbox", "history", "timeouts", "dead_letters", "schema")
+    names = ("outbox", "inbox", "history", "timeouts", "dead_letters", "progress", "children", "waiters", "schema")
     return text(sql.format(**{name: f"{prefix}relayer_{name}" for name in names}))
 
 

@@ -3,7 +3,21 @@
 from functools import cache
 from typing import Any
 
-from sqlalchemy import DDL, BigInteger, Column, Index, Integer, LargeBinary, MetaData, String, Table, Text, event, text
+from sqlalchemy import (
+    DDL,
+    BigInteger,
+    Boolean,
+    Column,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    String,
+    Table,
+    Text,
+    event,
+    text,
+)
 
 from relayer_sagas.storage.types import IDENTIFIER, SEQUENCE, UtcDateTime
 
@@ -45,11 +59,15 @@ class Tables:
             Column("claim", BigInteger),
             Column("claimed_until", UtcDateTime),
             Column("starts", Integer),  # null until a claim on it expires; then the starts recorded since
+            *_relation_columns(),
             _partial("relayer_outbox_due", "due_at IS NOT NULL", "consumer", "due_at", "seq"),
             _partial("relayer_outbox_line", "line IS NOT NULL", "line", "seq"),
             _partial("relayer_outbox_held", "held_since IS NOT NULL", "subject", "due_at"),
             _partial("relayer_outbox_timeout", "timeout IS NOT NULL", "subject", "timeout"),
             _partial("relayer_outbox_undo", "undo IS NOT NULL", "subject"),
+            _partial("relayer_outbox_step", "step IS NOT NULL", "subject"),
+            _partial("relayer_outbox_link", "link IS NOT NULL", "sender", "seq"),
+            _partial("relayer_outbox_later", "due_at > created_at AND timeout IS NULL", "message_id"),
             sqlite_autoincrement=True,
         )
         storage = DDL(f"ALTER TABLE %(fullname)s SET ({OUTBOX_STORAGE})")  # type: ignore[no-untyped-call]
@@ -76,6 +94,8 @@ class Tables:
             Column("attempts", Integer, nullable=False),
             Column("error_type", IDENTIFIER, nullable=False),
             Column("error", Text, nullable=False),
+            *_relation_columns(),
+            _partial("relayer_dead_letters_sender", "sender IS NOT NULL", "sender", "seq"),
             Index("relayer_dead_letters_cause", "consumer", "type", "error_type"),
             _partial("relayer_dead_letters_line", "line IS NOT NULL", "line", "seq"),
             _partial("relayer_dead_letters_subject", "subject IS NOT NULL", "subject"),
@@ -92,6 +112,8 @@ class Tables:
             Column("reason", Text),
             Column("sent", Text, nullable=False),  # JSON: [[id, type], ...]
             Column("recorded_at", UtcDateTime, nullable=False),
+            Column("step", Text),  # the name of a flow's step
+            Column("sender", IDENTIFIER),
             Index("relayer_history_subject", "subject", "seq"),
             sqlite_autoincrement=True,
         )
@@ -115,6 +137,41 @@ class Tables:
             Column("saga_status", String(16), nullable=False),
             Column("saga_updated_at", UtcDateTime, nullable=False),
             Column("saga_last_delivery", String(64)),
+            Column("saga_step", String(100)),
+        )
+        # See `state.progress.Progress`. Most sagas have no row here.
+        self.progress = Table(
+            "relayer_progress",
+            metadata,
+            Column("subject", IDENTIFIER, primary_key=True),
+            Column("children", Integer, nullable=False),
+            Column("consumer", IDENTIFIER),
+            Column("tenant", Text),
+            Column("rejection", Text),
+            Column("position", Text),
+        )
+        self.children = Table(
+            "relayer_children",
+            metadata,
+            Column("id", IDENTIFIER, primary_key=True),  # of the message that started it
+            Column("parent", IDENTIFIER, nullable=False),
+            Column("child", IDENTIFIER, nullable=False),
+            Column("is_required", Boolean, nullable=False),
+            Column("consumer", IDENTIFIER, nullable=False),  # this and the next two are the parent's
+            Column("tenant", Text),
+            Column("key", Text, nullable=False),
+            Column("status", Text),  # null until it has ended
+            Column("reason", Text),
+            Index("relayer_children_parent", "parent", "child"),
+            _partial("relayer_children_running", "status IS NULL", "child"),
+        )
+        # Who to notify when a saga changes. Notifying at every change would make all commits take turns.
+        self.waiters = Table(
+            "relayer_waiters",
+            metadata,
+            Column("subject", IDENTIFIER, primary_key=True),
+            Column("channel", IDENTIFIER, primary_key=True),
+            Column("expires_at", UtcDateTime, nullable=False),
         )
 
 
@@ -149,10 +206,15 @@ def _address_columns() -> list[Column[Any]]:
     ]
 
 
+def _relation_columns() -> list[Column[Any]]:
+    """As `_address_columns`. Version 2 added them, so they come last."""
+    return [Column("step", Text), Column("sender", IDENTIFIER), Column("link", Text)]
+
+
 def _partial(name: str, where: str, *columns: str) -> Index:
     return Index(name, *columns, postgresql_where=text(where), sqlite_where=text(where))
 
 
 ENVELOPE_COLUMNS = tuple(column.name for column in _envelope_columns())  # with the consumer
-ADDRESSED_COLUMNS = (*ENVELOPE_COLUMNS, *(column.name for column in _address_columns()))
+ADDRESSED_COLUMNS = (*ENVELOPE_COLUMNS, *(column.name for column in (*_address_columns(), *_relation_columns())))
 QUEUED_COLUMNS = (*ADDRESSED_COLUMNS, "seq", "attempts", "held_since", "claim", "starts")

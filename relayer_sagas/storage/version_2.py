@@ -1,40 +1,123 @@
 """The statements between table versions 1 and 2, for Alembic and `create_tables()`. Once released they never change."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.schema import CreateIndex, DropIndex, ExecutableDDLElement
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.schema import CreateIndex, CreateTable, DropIndex, DropTable, ExecutableDDLElement
 
 COMPATIBLE_FROM = 1
 
+_Indexes = Mapping[str, tuple[str, ...]]  # by name: the table, the condition, then the columns
+
 _BEFORE = {
-    "relayer_outbox_held": ("held_since", "subject"),
-    "relayer_outbox_timeout": ("timeout", "subject"),
+    "relayer_outbox_held": ("relayer_outbox", "held_since IS NOT NULL", "subject"),
+    "relayer_outbox_timeout": ("relayer_outbox", "timeout IS NOT NULL", "subject"),
 }
 _AFTER = {
-    "relayer_outbox_held": ("held_since", "subject", "due_at"),
-    "relayer_outbox_timeout": ("timeout", "subject", "timeout"),
-    "relayer_outbox_undo": ("undo", "subject"),
+    "relayer_outbox_held": ("relayer_outbox", "held_since IS NOT NULL", "subject", "due_at"),
+    "relayer_outbox_timeout": ("relayer_outbox", "timeout IS NOT NULL", "subject", "timeout"),
+    "relayer_outbox_undo": ("relayer_outbox", "undo IS NOT NULL", "subject"),
+    "relayer_outbox_step": ("relayer_outbox", "step IS NOT NULL", "subject"),
+    "relayer_outbox_link": ("relayer_outbox", "link IS NOT NULL", "sender", "seq"),
+    "relayer_outbox_later": ("relayer_outbox", "due_at > created_at AND timeout IS NULL", "message_id"),
+    "relayer_dead_letters_sender": ("relayer_dead_letters", "sender IS NOT NULL", "sender", "seq"),
+    "relayer_children_parent": ("relayer_children", "", "parent", "child"),
+    "relayer_children_running": ("relayer_children", "status IS NULL", "child"),
 }
 
 
 def upgrade(schema: str | None) -> list[ExecutableDDLElement]:
-    # Dropping takes the stronger lock, so it comes first: raising a lock could deadlock with a running worker.
-    return [*map(DropIndex, _indexes(_BEFORE, schema)), *map(CreateIndex, _indexes(_AFTER, schema))]
+    # Dropping takes the strongest lock, so it comes first: raising a lock could deadlock with a running worker.
+    return [
+        *map(DropIndex, _indexes(_BEFORE, schema)),
+        *(_AlterColumn("ADD", column) for column in _new_columns(schema)),
+        *map(CreateTable, _new_tables(schema)),
+        *map(CreateIndex, _indexes(_AFTER, schema)),
+    ]
 
 
 def downgrade(schema: str | None) -> list[ExecutableDDLElement]:
-    return [*map(DropIndex, _indexes(_AFTER, schema)), *map(CreateIndex, _indexes(_BEFORE, schema))]
+    return [
+        *map(DropIndex, _indexes(_AFTER, schema)),
+        *map(DropTable, _new_tables(schema)),
+        *(_AlterColumn("DROP", column) for column in _new_columns(schema)),
+        *map(CreateIndex, _indexes(_BEFORE, schema)),
+    ]
 
 
-def _indexes(given: Mapping[str, tuple[str, ...]], schema: str | None) -> list[sa.Index]:
-    """Each is given as the column that must be set, then its own columns."""
-    names = ("subject", "due_at", "timeout")
-    outbox = sa.Table("relayer_outbox", sa.MetaData(schema=schema), *(sa.Column(name, sa.Text) for name in names))
+def _identifier() -> sa.Text:
+    return sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+
+
+def _new_columns(schema: str | None) -> list[sa.Column[Any]]:
+    """They may be null and have no default, so no table is rewritten."""
+    added: dict[str, dict[str, Any]] = {
+        "relayer_outbox": {"step": sa.Text(), "sender": _identifier(), "link": sa.Text()},
+        "relayer_dead_letters": {"step": sa.Text(), "sender": _identifier(), "link": sa.Text()},
+        "relayer_history": {"step": sa.Text(), "sender": _identifier()},
+        "relayer_documents": {"saga_step": sa.String(100)},
+    }
+    metadata = sa.MetaData(schema=schema)
+    tables = (sa.Table(name, metadata, *map(sa.Column, types, types.values())) for name, types in added.items())
+    return [column for table in tables for column in table.columns]
+
+
+def _new_tables(schema: str | None) -> list[sa.Table]:
+    metadata = sa.MetaData(schema=schema)
+    return [
+        sa.Table(
+            "relayer_progress",
+            metadata,
+            sa.Column("subject", _identifier(), primary_key=True),
+            sa.Column("children", sa.Integer, nullable=False),
+            sa.Column("consumer", _identifier()),
+            sa.Column("tenant", sa.Text),
+            sa.Column("rejection", sa.Text),
+            sa.Column("position", sa.Text),
+        ),
+        sa.Table(
+            "relayer_children",
+            metadata,
+            sa.Column("id", _identifier(), primary_key=True),
+            sa.Column("parent", _identifier(), nullable=False),
+            sa.Column("child", _identifier(), nullable=False),
+            sa.Column("is_required", sa.Boolean, nullable=False),
+            sa.Column("consumer", _identifier(), nullable=False),
+            sa.Column("tenant", sa.Text),
+            sa.Column("key", sa.Text, nullable=False),
+            sa.Column("status", sa.Text),
+            sa.Column("reason", sa.Text),
+        ),
+        sa.Table(
+            "relayer_waiters",
+            metadata,
+            sa.Column("subject", _identifier(), primary_key=True),
+            sa.Column("channel", _identifier(), primary_key=True),
+            sa.Column("expires_at", sa.DateTime(timezone=True), nullable=False),
+        ),
+    ]
+
+
+def _indexes(given: _Indexes, schema: str | None) -> list[sa.Index]:
     indexes = []
-    for name, (is_set, *columns) in given.items():
-        where = sa.text(f"{is_set} IS NOT NULL")
-        indexes.append(
-            sa.Index(name, *(outbox.c[each] for each in columns), postgresql_where=where, sqlite_where=where)
-        )
+    for name, (table_name, condition, *names) in given.items():
+        table = sa.Table(table_name, sa.MetaData(schema=schema), *(sa.Column(each, sa.Text) for each in names))
+        where = sa.text(condition) if condition else None
+        indexes.append(sa.Index(name, *table.columns, postgresql_where=where, sqlite_where=where))
     return indexes
+
+
+class _AlterColumn(ExecutableDDLElement):
+    """SQLAlchemy has no such statement, and `create_tables()` does not load Alembic."""
+
+    def __init__(self, verb: str, column: sa.Column[Any]) -> None:
+        self.verb, self.column = verb, column
+
+
+@compiles(_AlterColumn)
+def _alter_column(element: _AlterColumn, compiler: Any, **options: Any) -> str:
+    column, preparer = element.column, compiler.preparer
+    described = compiler.get_column_specification(column) if element.verb == "ADD" else preparer.format_column(column)
+    return f"ALTER TABLE {preparer.format_table(column.table)} {element.verb} COLUMN {described}"

@@ -17,7 +17,7 @@ __all__ = ["EnvelopeFactory", "SagaStateFactory"]
 
 State = TypeVar("State")
 
-_STORAGE_OPTIONS = ("harness", "key", "tenant", "history", "timeouts")
+_STORAGE_OPTIONS = ("harness", "key", "tenant", "history", "timeouts", "step")
 
 
 class EnvelopeFactory(Factory[Envelope]):
@@ -40,7 +40,7 @@ class EnvelopeFactory(Factory[Envelope]):
 class SagaStateFactory(Factory[State]):
     """Calling a subclass with `harness=` stores a saga in mid-flight; `build()` only makes the state.
 
-    `key`, `tenant`, `history` and `timeouts` go to `Harness.given`, unless the state has a field of that name.
+    `key`, `tenant`, `history`, `timeouts` and `step` go to `Harness.given`, unless the state has a field of that name.
     """
 
     class Meta:

@@ -18,8 +18,9 @@ from relayer_sagas.base.interruptions import Interruption
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery.conflicts import ConflictError
 from relayer_sagas.delivery.dead_letters import DeadLetter, DeadLetters
-from relayer_sagas.messages.declare import message_types
+from relayer_sagas.messages.declare import MessageType, message_types
 from relayer_sagas.messages.envelope import Envelope
+from relayer_sagas.messages.steps import FlowStep
 from relayer_sagas.sagas.access import Sagas
 from relayer_sagas.sagas.records import HistoryEntry
 from relayer_sagas.testing.database import scratch
@@ -28,6 +29,7 @@ from relayer_sagas.testing.faults import Faults
 from relayer_sagas.testing.focus import Focus
 from relayer_sagas.testing.sandbox import Attempt, Sandbox, Send
 from relayer_sagas.testing.seeding import seed
+from relayer_sagas.testing.steps import find_step, is_step
 
 T = TypeVar("T")
 
@@ -68,7 +70,8 @@ class Harness:
         with ExitStack() as stack:
             self._open = Sandbox(self.app, self._url, self._metadatas, now, stack)
             self._open.on_outside_attempt = self._raise_error
-            self._faults = Faults()
+            self._open.wiring.catalog.watcher.stand_in = self._work_for_waiter
+            self._faults, self._delivered = Faults(), Counter[str]()
             self._stack = stack.pop_all()
         return self
 
@@ -117,13 +120,15 @@ class Harness:
         tenant: str | None = None,
         history: Iterable[object] = (),
         timeouts: Mapping[str, tuple[object, timedelta]] | None = None,
+        step: object = None,
     ) -> T:
         """Store a saga in mid-flight. None of its code runs. A document needs its `key`.
 
         `history` lists the messages that it has applied, oldest first, which is what a rejection will compensate.
         `timeouts` gives, for each name, the message and the time left.
+        A flow is about to begin `step`, or its `saga_step`. Unless `history` lists steps, those before it have run.
         """
-        self._act(seed, self._sandbox, state, key, tenant, history, timeouts or {})
+        self._act(seed, self._sandbox, state, key, tenant, history, timeouts or {}, step)
         return state
 
     # Faults
@@ -142,13 +147,13 @@ class Harness:
         return outcomes
 
     def conflict(self, message: object, *, times: int = 1, consumer: str | None = None) -> None:
-        """Have the next delivery of this type lose a version conflict once its code has run. It is rerun at once."""
+        """Have the next delivery of this type, or step, lose a version conflict once its code has run, and rerun."""
         self._add_fault(message, consumer, partial(ConflictError, "The test forced a version conflict."), times)
 
     def fail_before_commit(
         self, message: object, error: BaseException | None = None, *, times: int = 1, consumer: str | None = None
     ) -> None:
-        """Fail the next attempt at this type once everything is written. The failure policy decides what follows."""
+        """Fail the next attempt at this type, or step, once everything is written. The failure policy then decides."""
         self._add_fault(message, consumer, lambda: error or HarnessError("The test failed this attempt."), times)
 
     # Looking
@@ -228,16 +233,33 @@ class Harness:
         return sends
 
     def _run(self) -> int:
-        sandbox, delivered = self._sandbox, Counter[str]()
-        while True:
-            with sandbox.slot.transaction() as connection:
-                row = scratch.claim_oldest(sandbox.database, connection, sandbox.now)
-                if row and delivered.total() >= self._max_deliveries:
-                    raise HarnessError(self._endless(delivered))
-            if row is None:
-                return delivered.total()
+        delivered = Counter[str]()
+        while self._deliver_one(delivered):
+            pass
+        return delivered.total()
+
+    def _deliver_one(self, delivered: Counter[str]) -> bool:
+        sandbox = self._sandbox
+        with sandbox.slot.transaction() as connection:
+            row = scratch.claim_oldest(sandbox.database, connection, sandbox.now)
+            if row and delivered.total() >= self._max_deliveries:
+                raise HarnessError(self._endless(delivered))
+        if row:
             delivered[row.envelope.type] += 1
             self._raise_error(sandbox.deliver(row))
+        return row is not None
+
+    def _work_for_waiter(self, seconds: float, *, stepwise: bool) -> bool:
+        """In place of waiting: deliver what is due, or else move the clock to whatever is next."""
+
+        def work() -> bool:
+            if self._deliver_one(self._delivered) if stepwise else self._run():
+                return True
+            self._delivered.clear()
+            self._focus.on("time")
+            return self._skip_to_next(self._sandbox.now + timedelta(seconds=seconds))
+
+        return self._act(work)
 
     def _endless(self, delivered: Counter[str]) -> str:
         most = ", ".join(f"{count:,} of {name}" for name, count in delivered.most_common(3))
@@ -247,15 +269,18 @@ class Harness:
         )
 
     def _advance(self, until: datetime) -> int:
-        sandbox, attempts = self._sandbox, self._run()
-        while True:
-            with sandbox.slot.transaction(write=False) as connection:
-                due = scratch.next_due(sandbox.database, connection, sandbox.now)
-            if due is None or due > until:
-                sandbox.now = until
-                return attempts
-            sandbox.now = due
+        attempts = self._run()
+        while self._skip_to_next(until):
             attempts += self._run()
+        return attempts
+
+    def _skip_to_next(self, until: datetime) -> bool:
+        """Move the clock to the next thing that falls due. If there is none by then, to then, and return False."""
+        sandbox = self._sandbox
+        with sandbox.slot.transaction(write=False) as connection:
+            due = scratch.next_due(sandbox.database, connection, sandbox.now)
+        sandbox.now = min(due or until, until)
+        return sandbox.now == due
 
     def _raise_error(self, attempt: Attempt) -> None:
         """The failure policy has already run, so a test that catches this can go on."""
@@ -271,7 +296,11 @@ class Harness:
         registry = sandbox.wiring.registry
         if name is not None and name not in registry.consumers:
             raise HarnessError(f"There is no consumer named {name!r}. There are: {', '.join(registry.consumers)}.")
-        self._faults.add(message_types(message), name, error, require_count(times, "times"))
+        targets: list[MessageType | FlowStep] = []
+        for _, step, named in find_step(sandbox.wiring.catalog, message) if is_step(message) else ():
+            is_a_message = named.action == "step" and step.awaits and not step.is_outside
+            targets += step.awaits if is_a_message else [named]
+        self._faults.add(targets or message_types(message), name, error, require_count(times, "times"))
         for consumer in (*registry.consumers.values(), sandbox.router.stubs.consumer):
             middleware = consumer.settings.middleware
             if self._faults not in middleware:

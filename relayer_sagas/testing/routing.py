@@ -20,7 +20,7 @@ class Stubs:
 
     def __init__(self, registry: Registry) -> None:
         environment = registry.environment
-        self.consumer = Consumer(STUB, environment, ConsumerSettings(Hooks([], environment.runtime)))
+        self.consumer = Consumer(STUB, environment, ConsumerSettings(Hooks([], environment.runtime)), is_stand_in=True)
         self._replaced = registry.consumers
         self._functions: dict[str, Callable[[Any], Any]] = {}
 
@@ -43,6 +43,12 @@ class Stubs:
             if replaced.settings.is_ordered and envelope.type in replaced.bindings:
                 row.order_group = replaced.row_for(envelope, key).order_group
         return row
+
+    def row_for_reply(self, envelope: Envelope, key: str | None, saga_id: str) -> QueuedMessage:
+        return self.row_for(envelope, key)
+
+    def has_saga_for(self, type: str) -> bool:
+        return True
 
 
 def messages_in(reply: object) -> list[object]:

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache, cached_property, partial
+from math import inf
 from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import URL, Engine, MetaData
@@ -17,7 +18,7 @@ from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery.attempt import DEFAULT_LEASE
 from relayer_sagas.delivery.consumer import Consumer
-from relayer_sagas.delivery.effects import Effect, Outgoing, write_set
+from relayer_sagas.delivery.effects import Effect, Outgoing, without_unsent, write_set
 from relayer_sagas.delivery.runner import Runner
 from relayer_sagas.delivery.signals import Signals
 from relayer_sagas.messages.declare import MessageType
@@ -159,6 +160,7 @@ class Sandbox:
         return self.router.serializer.decode(kind, envelope.body, envelope.version)
 
     def committed(self, effects: Sequence[Effect]) -> None:
+        effects = without_unsent(effects)
         self.on_commit(effects)
         for effect in effects:
             if type(effect) is Outgoing:
@@ -215,7 +217,7 @@ class Sandbox:
 
 def _for_a_test(spec: ConsumerSpec) -> ConsumerSpec:
     """A consumer with a source gets local sends instead, and retries come at known times."""
-    settings = replace(spec.settings, policy=replace(spec.settings.policy, jitter=0.0))
+    settings = replace(spec.settings, policy=replace(spec.settings.policy, jitter=0.0, longest_early_wait=inf))
     return replace(spec, sources=(), settings=settings)
 
 

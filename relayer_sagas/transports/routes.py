@@ -1,13 +1,13 @@
 """Publishing outbox rows to a broker. A row is deleted only once the broker has confirmed it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from time import monotonic
 
 from relayer_sagas.base.errors import ConfigurationError, RelayerError
 from relayer_sagas.base.outcomes import Outcome
-from relayer_sagas.delivery import telemetry
+from relayer_sagas.delivery import telemetry, withdrawal
 from relayer_sagas.delivery.environment import Environment
 from relayer_sagas.delivery.failure import recording
 from relayer_sagas.delivery.failure.policy import FailurePolicy, too_many_deaths
@@ -81,6 +81,9 @@ class Route:
     def goes_alone(self, row: QueuedMessage) -> bool:
         return row.starts is not None
 
+    def runs_beside(self, row: QueuedMessage) -> bool:
+        return False
+
     def row_for(self, envelope: Envelope, key: str | None) -> QueuedMessage:
         return QueuedMessage(
             envelope, self.name, key, order_group=None if key is None else digest(self.name, envelope.tenant or "", key)
@@ -106,7 +109,7 @@ class Route:
             with slot.transaction() as connection:
                 until = slot.database.now(connection) + timedelta(seconds=lease)
                 outbox.record_start(slot.database.tables, connection, first, until)
-        return self._attempt(slot, rows, lease, partial(self._publish, slot))
+        return self._attempt(slot, rows, lease, partial(self._publish_unless, self._withdrawn(slot, rows), slot))
 
     def fail(self, slot: ConnectionSlot, row: QueuedMessage, error: BaseException) -> Outcome | None:
         return self._attempt(slot, [row], _HOOK_SECONDS, lambda rows: [error])[0]
@@ -133,6 +136,9 @@ class Route:
                     for row, error in errors.items()
                     if error is not None and row not in unsent and outbox.lock(tables, connection, row)
                 }
+                for row, verdict in verdicts.items():
+                    if verdict.is_final:
+                        withdrawal.before_removal(tables, connection, row, verdict.error, now)
                 left = [
                     row for row, verdict in verdicts.items() if recording.record(dialect, connection, row, verdict, now)
                 ]
@@ -149,6 +155,19 @@ class Route:
             signals.settled(row, verdict.outcome, verdict.error)
         outcomes = dict.fromkeys(published, Outcome.APPLIED) | {row: each.outcome for row, each in verdicts.items()}
         return [outcomes.get(row) for row in rows]
+
+    def _withdrawn(self, slot: ConnectionSlot, rows: Sequence[QueuedMessage]) -> dict[QueuedMessage, BaseException]:
+        if not any(row.link for row in rows):
+            return {}
+        with slot.transaction(write=False) as connection:
+            return {row: error for row in rows if (error := withdrawal.of(slot.database.tables, connection, row))}
+
+    def _publish_unless(
+        self, withdrawn: Mapping[QueuedMessage, BaseException], slot: ConnectionSlot, rows: list[QueuedMessage]
+    ) -> list[BaseException | None]:
+        wanted = [row for row in rows if row not in withdrawn]
+        errors = iter(self._publish(slot, wanted) if wanted else ())
+        return [withdrawn[row] if row in withdrawn else next(errors) for row in rows]
 
     def _publish(self, slot: ConnectionSlot, rows: list[QueuedMessage]) -> list[BaseException | None]:
         outlet = next((outlet for outlet in tuple(self._outlets) if outlet.admits(rows)), None)

@@ -29,8 +29,13 @@ class Backlog:
         *,
         is_told: bool,
         runtime: Runtime | None,
+        has_one_writer: bool = False,
     ) -> None:
-        """`is_told`: `want` is called for whatever a delivery makes due. With no `runtime`, it never waits."""
+        """`is_told`: `want` is called for whatever a delivery makes due. With no `runtime`, it never waits.
+
+        `has_one_writer`: all rows take turns, but for those that `runs_beside`.
+        """
+        self._has_one_writer, self._is_writing = has_one_writer, False
         self._runtime = runtime
         self._is_told = is_told
         self.processors = processors
@@ -98,9 +103,14 @@ class Backlog:
                 if request.skip:
                     self._shares[next(iter(request.quotas))].note_skip(request.skip, claimed)
 
+    def turns_of(self, rows: list[QueuedMessage]) -> set[str]:
+        """The sagas that these rows keep busy."""
+        return set() if self._runs_beside(rows[0]) else {row.saga_id for row in rows if row.saga_id is not None}
+
     def finish(self, rows: list[QueuedMessage], saga_ids: set[str], seconds: float) -> None:
         with self._lock:
             self._busy -= saga_ids
+            self._is_writing = self._is_writing and self._runs_beside(rows[0])
             if rows[0].starts:
                 self._has_suspect = False
             self._shares[rows[0].consumer].finish(len(rows), saga_ids, seconds)
@@ -155,9 +165,13 @@ class Backlog:
         if self._idle:
             self._idle.pop().set()
 
+    def _runs_beside(self, row: QueuedMessage) -> bool:
+        return self.processors[row.consumer].runs_beside(row)
+
     def _is_free(self, row: QueuedMessage) -> bool:
         # Rows that were running at a second death run one at a time, so that the next is laid to the right one.
-        return row.saga_id not in self._busy and not (self._has_suspect and row.starts)
+        is_busy = (self._is_writing or row.saga_id in self._busy) and not self._runs_beside(row)
+        return not (is_busy or (self._has_suspect and row.starts))
 
     def _rank(self, share: Share) -> tuple[int, float]:
         return share.running, max(share.spent, self._least_spent)
@@ -193,9 +207,6 @@ class Backlog:
         share.spent = self._least_spent = max(share.spent, self._least_spent)
         rows = share.take(first, self._is_free)
         self._has_suspect |= bool(first.starts)
-        self._busy |= saga_ids_of(rows)
+        self._busy |= self.turns_of(rows)
+        self._is_writing |= self._has_one_writer and not self._runs_beside(first)
         return rows
-
-
-def saga_ids_of(rows: list[QueuedMessage]) -> set[str]:
-    return {row.saga_id for row in rows if row.saga_id is not None}

@@ -8,7 +8,7 @@ from relayer_sagas.delivery.registry import Registry
 from relayer_sagas.storage.queue import outbox
 from relayer_sagas.storage.records import ClaimRequest
 from relayer_sagas.storage.slot import ConnectionSlot
-from relayer_sagas.worker.backlog import Backlog, saga_ids_of
+from relayer_sagas.worker.backlog import Backlog
 from relayer_sagas.worker.executor import process
 from relayer_sagas.worker.settings import Settings
 
@@ -31,7 +31,7 @@ def drain(registry: Registry, settings: Settings | None = None) -> int:
                 continue
             if backlog.is_deep:
                 slot.database.dialect.refresh_plans(slot)
-            saga_ids = saga_ids_of(work)
+            saga_ids = backlog.turns_of(work)
             try:
                 outcomes = process(slot, backlog.processors[work[0].consumer], work, settings.lease)
             except BaseException:

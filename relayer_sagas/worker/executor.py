@@ -13,7 +13,6 @@ from relayer_sagas.delivery.registry import Processor
 from relayer_sagas.storage.queue import bodies
 from relayer_sagas.storage.records import ClaimRequest, QueuedMessage
 from relayer_sagas.storage.slot import ConnectionSlot
-from relayer_sagas.worker.backlog import saga_ids_of
 from relayer_sagas.worker.shared import Shared
 
 logger = logging.getLogger("relayer_sagas")
@@ -94,7 +93,7 @@ class Executor:
             backlog.claim(self.slot, rows)
             worker.note_contact()
         elif rows:
-            self._process(Work(rows, saga_ids_of(rows), monotonic()))
+            self._process(Work(rows, backlog.turns_of(rows), monotonic()))
         elif not worker.is_stopping and not self._wake_up.wait(
             _KEEP_CONNECTION_SECONDS if self.slot.connection else None
         ):

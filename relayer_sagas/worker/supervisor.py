@@ -79,9 +79,18 @@ class Supervisor:
         if not processors:
             raise ConfigurationError("The worker has no consumer or route to serve. Build one before starting it.")
         concurrency = min(settings.concurrency, dialect.max_writers or settings.concurrency)
-        check_pool(database, concurrency)
+        has_more = registry.has_outside_steps(processors) and not database.has_one_connection
+        threads = settings.concurrency if has_more else concurrency
+        check_pool(database, threads)
         outage = _check_set_up(database)
-        self._backlog = Backlog(processors, concurrency, settings.lease, is_told=dialect.reports_wakes, runtime=runtime)
+        self._backlog = Backlog(
+            processors,
+            threads,
+            settings.lease,
+            is_told=dialect.reports_wakes,
+            runtime=runtime,
+            has_one_writer=threads > concurrency,
+        )
         self._shared = shared = Shared(environment, settings, self._backlog, database.side_engine(), runtime.event())
         self._wake_up = runtime.event()
         try:
@@ -96,7 +105,7 @@ class Supervisor:
         shared.is_stopping = self._is_stopping
         self._housekeeper = Housekeeper(shared)
         self._listener = Listener(shared) if dialect.can_notify else None
-        self._executors = [Executor(shared) for _ in range(concurrency)]
+        self._executors = [Executor(shared) for _ in range(threads)]
         self._is_started = True
         environment.signals.subscribe(self)
         logger.info("The worker is serving %s on %s, %d at a time.", ", ".join(processors), database.label, concurrency)

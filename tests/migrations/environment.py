@@ -1,6 +1,7 @@
 """An application's Alembic environment, as `alembic init` writes it, and a full description of a database."""
 
 import io
+import re
 import sqlite3
 from contextlib import closing
 
@@ -36,7 +37,7 @@ def describe(url):
     if url.startswith("sqlite"):
         with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as connection:
             rows = connection.execute("SELECT name, sql FROM sqlite_master WHERE tbl_name GLOB 'relayer_*'")
-            return sorted((name, " ".join((sql or "").split())) for name, sql in rows)
+            return sorted((name, re.findall(r"\w+|\S", sql or "")) for name, sql in rows)
     with connect(url) as connection:
         return sorted((part, str(row)) for part, query in _CATALOG.items() for row in connection.execute(query))
 

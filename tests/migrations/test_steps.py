@@ -138,7 +138,7 @@ def test_the_second_step_rewrites_no_table(postgres_url):
         before = connection.exec_driver_sql(files).all()
         assert connection.exec_driver_sql("SELECT * FROM relayer_schema").all() == [(1, 1)]
         migrate(1, 2)
-        assert connection.exec_driver_sql(files).all() == before
+        assert set(connection.exec_driver_sql(files)) > set(before)
         assert connection.exec_driver_sql("SELECT * FROM relayer_schema").all() == [(2, 1)]
         migrate()  # an old revision, after create_tables() has gone further
         assert connection.exec_driver_sql("SELECT * FROM relayer_schema").all() == [(2, 1)]

@@ -207,4 +207,4 @@ def test_the_pipeline_agrees_with_the_reference_model(request, database, state):
     run_state_machine_as_test(machine, settings=settings(max_examples=20, stateful_step_count=STEPS, **checks))
     app.close()
     print(seen)
-    assert set(seen) == {outcome.name.lower() for outcome in Outcome}
+    assert set(seen) == {outcome.name.lower() for outcome in Outcome} - {"unknown"}  # which only flows have

@@ -194,8 +194,7 @@ def test_history_is_walked_backwards_within_one_saga(store):
             store.tables,
             connection,
             "s",
-            "message",
-            ["applied"],
+            history.undoable(store.tables, (), ()),
             store.dialect.history_before(store.tables, "s", before),
         ):
             found.append((each.envelope.id, each.sent, each.recorded_at))

@@ -52,7 +52,9 @@ def test_the_next_entry_to_undo_is_found_without_reading_the_rest(ledger, table)
             connection.connection.driver_connection.set_progress_handler(lambda: ticks.append(None), 100)
         for _ in range(20):  # enough for the driver to prepare the statement, and the server to settle on a plan
             earlier = database.dialect.history_before(database.tables, subject, before)
-            entry = history.newest(database.tables, connection, subject, "message", ["applied", "rejected"], earlier)
+            entry = history.newest(
+                database.tables, connection, subject, history.undoable(database.tables, (), ()), earlier
+            )
             before = entry.seq
             found.append(int(entry.envelope.id))
         assert found == list(range(5000, 4980, -1))

@@ -29,7 +29,8 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 from sqlalchemy.util import greenlet_spawn
 
-from relayer_sagas import AsyncContext, AsyncRelayer, AsyncSaga, EnvelopeHook, Relayer, Saga, SagaHook
+from relayer_sagas import AsyncContext, AsyncFlow, AsyncRelayer, AsyncSaga, EnvelopeHook, Flow, Relayer, Saga, SagaHook
+from relayer_sagas.flows.declaration import DeclaredStep, attachments_of
 from relayer_sagas.sagas.subclasses import overrides, parameters_of
 
 PATIENCE = 20
@@ -163,6 +164,11 @@ class _SyncContext:
     def __getattr__(self, name):
         return self.real.session.sync_session if name == "session" else getattr(self.real, name)
 
+    def goto(self, step):
+        """The async twin of a flow knows a step by the same name."""
+        declared = getattr(type(getattr(step, "__self__", None)), getattr(step, "__name__", ""), None)
+        self.real.goto(declared.options.name or declared.attribute if isinstance(declared, DeclaredStep) else step)
+
     def __eq__(self, other):
         return self.real is getattr(other, "real", None)
 
@@ -186,12 +192,30 @@ def _coroutine_function(function):
 
 
 def _async_saga(saga):
-    if not isinstance(saga, Saga):
+    if not isinstance(saga, Saga | Flow):
         return saga
-    names = ("load", "create", "transition", "compensate", "on_rejected", "on_late")
+    names = ["load", "create", "on_missing", "on_rejected", "on_late"]
+    names += ["transition", "compensate"] if isinstance(saga, Saga) else []
     body = {name: staticmethod(_coroutine_function(getattr(saga, name))) for name in names if overrides(saga, name)}
-    base = AsyncSaga[parameters_of(saga)]
-    return types.new_class(type(saga).__name__, (base,), exec_body=lambda namespace: namespace.update(body))()
+    base = (AsyncSaga if isinstance(saga, Saga) else AsyncFlow)[parameters_of(saga)]
+    return types.new_class(type(saga).__name__, (base,), exec_body=lambda it: it.update(body | _async_steps(saga)))()
+
+
+def _async_steps(flow):
+    def twin_of(name):
+        @functools.wraps(getattr(flow, name).__func__)
+        async def twin(self, *args):
+            return await greenlet_spawn(getattr(flow, name), *_sync_arguments(args))
+
+        return twin
+
+    body = {}
+    for name, member in (pair for cls in reversed(type(flow).__mro__) for pair in vars(cls).items()):
+        if isinstance(member, DeclaredStep):
+            body[name] = DeclaredStep(twin_of(name), member.options)
+        elif attachments_of(member):
+            body[name] = twin_of(name)  # with the marks, which name their steps by attribute
+    return body
 
 
 def _async_hook(hook):

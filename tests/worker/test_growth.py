@@ -24,10 +24,12 @@ def test_a_batch_holds_a_bounded_number_of_bytes_and_the_rest_stay_in_the_databa
 
     def handle(ping: Ping, ctx):
         transactions.append(ctx.session.connection().get_transaction())
-        loaded.append(sum(type(each) is Envelope and len(each.body) > 10**6 for each in gc.get_objects()))
+        loaded.append(
+            sum(type(each) is Envelope and each.id in ids and len(each.body) > 10**6 for each in gc.get_objects())
+        )
 
     open_shop(app, app.consumer("pings").handler(handle).batch(128))
-    app.post(*[Ping("x" * 1_500_000)] * 8)
+    ids = app.post(*[Ping("x" * 1_500_000)] * 8)
     gc.collect()
     assert app.run_until_idle() == 8
     assert (len(set(transactions)), loaded[0]) == (4, 2)

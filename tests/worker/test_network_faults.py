@@ -262,7 +262,7 @@ def test_sigterm_ends_a_worker_whose_every_connection_is_silent(relayer, proxy, 
 
 def test_silence_during_a_delivery_is_waited_for_once_not_twice(proxy, direct_postgres_url, monkeypatch):
     """The connection on which the worker would ask about it has gone silent too."""
-    monkeypatch.setattr(supervisor, "SILENCE_SECONDS", bound := 4.0)
+    monkeypatch.setattr(supervisor, "SILENCE_SECONDS", bound := 6.0)
     is_ready = Event()
     app = equip(SyncApp(proxy.url), before=once(lambda: (is_ready.wait(), proxy.silence())))
     app.post(Note(0))

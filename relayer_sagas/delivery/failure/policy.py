@@ -1,11 +1,11 @@
 """The failure policy: what a failed attempt means for its message. Deciding only; `recording` carries it out."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from relayer_sagas.base import interruptions
-from relayer_sagas.base.errors import DecodeError, GivenUpError, SagaNotFoundError
+from relayer_sagas.base.errors import DecodeError, GivenUpError, SagaNotFoundError, UnknownStepError
 from relayer_sagas.base.outcomes import Action, Outcome
 from relayer_sagas.delivery.failure.text import summary
 from relayer_sagas.storage.records import QueuedMessage
@@ -28,6 +28,12 @@ class Verdict:
     outcome: Outcome
     error: BaseException
     at: datetime | None = None  # when a retried or held message is due again
+    is_by_rule: bool = False  # `on_error` names this error
+
+    @property
+    def is_final(self) -> bool:
+        """Whether the message goes for good, unapplied."""
+        return self.outcome in (Outcome.DISCARDED, Outcome.REJECTED)
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ class FailurePolicy:
     holds_early: bool = False
     hold_limit: float = 86_400.0
     after_hold: Action = Action.DEAD_LETTER
+    longest_early_wait: float = _RECHECK_SECONDS[1]  # between rechecks of a message that is held without a limit
 
     @property
     def actions(self) -> set[Action]:
@@ -54,13 +61,22 @@ class FailurePolicy:
                 return Verdict(Outcome.DEAD_LETTERED, error.__cause__ or _given_up(summary(error), error))
             case interruptions.Retry():
                 return self._retry(_given_up(summary(error), error), row, now, error.after)
+            case interruptions.Early():
+                wait = min(
+                    max((now - (row.held_since or now)).total_seconds(), _RECHECK_SECONDS[0]), self.longest_early_wait
+                )
+                return Verdict(Outcome.POSTPONED, error, now + timedelta(seconds=wait))
+            case UnknownStepError():
+                retried = self._retry(error, row, now, None)
+                return retried if error.may_come and retried.at else Verdict(Outcome.DEAD_LETTERED, error)
             case interruptions.Postpone():
                 return self._hold(error, row, now)
             case SagaNotFoundError() if self.holds_early and not self._has_own_rule(SagaNotFoundError):
                 return self._hold(error, row, now)
             case DecodeError():
                 return Verdict(Outcome.DEAD_LETTERED, error)
-        return self._act(self._action_for(error) or Action.RETRY, error, row, now)
+        action = self._action_for(error) or Action.RETRY
+        return replace(self._act(action, error, row, now), is_by_rule=action is not Action.RETRY)
 
     def _action_for(self, error: BaseException) -> Action | None:
         action = next((action for kinds, action in self.rules if _matches(error, kinds)), None)

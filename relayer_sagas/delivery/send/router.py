@@ -1,8 +1,9 @@
 """From a message to its outbox rows: one for each consumer of its type, and each route."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from relayer_sagas.base.durations import schedule
 from relayer_sagas.base.errors import ConfigurationError, MessageError, UnknownMessageError
@@ -11,11 +12,22 @@ from relayer_sagas.delivery.effects import Outgoing
 from relayer_sagas.messages.declare import MessageType, message_type
 from relayer_sagas.messages.envelope import Envelope, new_id
 from relayer_sagas.messages.serializer import Serializer
-from relayer_sagas.storage.records import QueuedMessage
+from relayer_sagas.messages.steps import step_in
+from relayer_sagas.storage.records import Link, QueuedMessage, saga_id_parts
 
 
 class Destination(Protocol):
     def row_for(self, envelope: Envelope, key: str | None) -> QueuedMessage: ...
+
+
+@runtime_checkable
+class SagaHost(Protocol):
+    """A destination that may keep sagas."""
+
+    def row_for_reply(self, envelope: Envelope, key: str | None, saga_id: str) -> QueuedMessage | None:
+        """None if it would give the message to another kind of saga."""
+
+    def has_saga_for(self, type: str) -> bool: ...
 
 
 class Router:
@@ -96,6 +108,38 @@ class Router:
                 row.at, row.delay, row.order_group = moment, delay, None
         return Outgoing(envelope, kind, rows)
 
+    def address_reply(self, kind: MessageType, envelope: Envelope, key: str | None, asker: str | None) -> Outgoing:
+        """`key` is the message's own, and `asker` the saga that is answered, if it is one."""
+        if asker is not None:
+            name, tenant, asker_key = saga_id_parts(asker)
+            envelope = replace(envelope, tenant=tenant or envelope.tenant, correlation_id=asker_key)
+        key = key if kind.key_fields else envelope.correlation_id
+        found = [
+            each.row_for_reply(envelope, key, asker)
+            if asker and isinstance(each, SagaHost)
+            else each.row_for(envelope, key)
+            for each in self.destinations_of(kind)
+        ]
+        if found and not any(found):
+            raise MessageError(
+                f"The reply {kind.cls.__name__} is for the saga {name!r}, which does not handle it. "
+                "Add it to that saga's message types."
+            )
+        return Outgoing(envelope, kind, list(filter(None, found)))
+
+    def mark_child(self, outgoing: Outgoing, link: Link) -> None:
+        """Tie the one row that starts a saga to its parent."""
+        kind = outgoing.kind
+        pairs = zip(self.destinations_of(kind), outgoing.rows, strict=True)
+        starts = [row for each, row in pairs if isinstance(each, SagaHost) and each.has_saga_for(kind.name)]
+        if len(starts) != 1:
+            found = f"the sagas of {' and '.join(repr(row.consumer) for row in starts)} do" if starts else "none does"
+            raise MessageError(
+                f"ctx.start() needs exactly one saga or flow of this application to handle {kind.cls.__name__}, "
+                f"from local sends, but {found}. For any other message, use ctx.send()."
+            )
+        starts[0].link = link.value
+
     def destinations_of(self, kind: MessageType) -> list[Destination]:
         if destinations := self.destinations.get(kind.name):
             return destinations
@@ -107,5 +151,7 @@ class Router:
     def decode(self, envelope: Envelope) -> Any:
         """Whichever consumer it was for."""
         if (kind := self.types.get(envelope.type)) is None:
+            if step := step_in(envelope.type):
+                return step
             raise UnknownMessageError(f"No consumer of this application knows {envelope.type!r}.")
         return self.serializer.decode(kind, envelope.body, envelope.version)

@@ -1,6 +1,6 @@
 """Sending inside the application's own transaction."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,14 @@ def buffer(database: Database, signals: Signals, session: Session, effects: list
     sends.add(session, effects)
 
 
+def buffered(database: Database, session: Session) -> Sequence[Effect]:
+    """What the session has yet to write."""
+    if unit := unit_of(session, database):
+        return unit.effects
+    sends = session.info.get(database)
+    return sends.unwritten if sends else ()
+
+
 class _Sends:
     """One application's unwritten sends in one session."""
 
@@ -67,6 +75,10 @@ class _Sends:
         self._is_listening = False
         self._guard: CommitGuard | None = None
         self._followed: dict[Connection, Callable[..., None]] = {}
+
+    @property
+    def unwritten(self) -> Sequence[Effect]:
+        return self._effects
 
     def add(self, session: Session, effects: list[Effect]) -> None:
         # As session.add() does; without a transaction, rollback() and close() would pass unnoticed.
@@ -113,8 +125,9 @@ class _Sends:
         database, effects = self._database, self._effects[:]
         connection, dialect = connection_of(session, database), database.dialect
         require_outbox(database, connection)
-        # PostgreSQL cannot prepare a transaction that has notified.
-        self._due |= dialect.write(connection, write_set(effects), dialect.given_time(), notify=not session.twophase)
+        work = write_set(effects)
+        work.tells_waiters = not session.twophase  # PostgreSQL cannot prepare a transaction that has notified
+        self._due |= dialect.write(connection, work, dialect.given_time(), notify=work.tells_waiters)
         # Only now: after an error here the session may be committed again, and must not be without them.
         del self._effects[: len(effects)]
         if self._is_listening:

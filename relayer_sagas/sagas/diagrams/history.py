@@ -14,6 +14,7 @@ from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.sagas.catalog import SagaCatalog
 from relayer_sagas.sagas.diagrams.declaration import declared_by
 from relayer_sagas.sagas.diagrams.graph import SagaGraph
+from relayer_sagas.sagas.diagrams.outline import Outline
 from relayer_sagas.sagas.diagrams.process import FIXED_STEPS, START, Cause, Drift, Move, Send, Step, steps_of
 from relayer_sagas.sagas.records import Role
 from relayer_sagas.sagas.state import SagaStatus
@@ -44,6 +45,8 @@ class Path(NamedTuple):
 
 
 def declared(catalog: SagaCatalog, store: StateStore) -> SagaGraph:
+    if outline := _outline(catalog, store):
+        return outline.graph(store.name)
     return declared_by(each.diagram for each in catalog.definitions_of(store)).graph(store.name)
 
 
@@ -56,6 +59,9 @@ def observe(
     database = catalog.environment.database
     with transaction_on(database, write=False) as connection:
         found = history_sample.of_kind(database.tables, connection, store.name, sample)
+        if outline := _outline(catalog, store):
+            standing = catalog.all_of(store).count_by_step(connection)
+            return outline.observed(store.name, found, standing, with_unseen=use_declaration)
     return overlay(declared(catalog, store) if use_declaration else declared_by(()).graph(store.name), found)
 
 
@@ -64,7 +70,14 @@ def observe_one(catalog: SagaCatalog, store: StateStore, saga_id: str) -> SagaGr
     database = catalog.environment.database
     with transaction_on(database, write=False) as connection:
         found = history_sample.of_sagas(database.tables, connection, [saga_id], SAMPLE)
+        if outline := _outline(catalog, store):
+            standing = catalog.all_of(store).among([store.identity_of(saga_id)]).count_by_step(connection)
+            return outline.observed(store.name, found, standing)
     return overlay(declared(catalog, store), found)
+
+
+def _outline(catalog: SagaCatalog, store: StateStore) -> Outline | None:
+    return next((each.diagram for each in catalog.definitions_of(store) if isinstance(each.diagram, Outline)), None)
 
 
 def overlay(declaration: SagaGraph, sample: Sample) -> SagaGraph:
@@ -108,6 +121,7 @@ class _Walker:
         self._options: dict[tuple[str, Mark], list[tuple[str, int]]] = {}
 
     def walk(self, trail: tuple[Mark, ...]) -> Iterator[tuple[Hop, Mark]]:
+        trail = tuple(mark for mark in trail if mark.role != Role.WITHDRAWAL)
         forward = [mark for mark in trail if _cause(mark) is Cause.TRANSITION]
         targets = iter(self._likeliest(forward))
         step = START

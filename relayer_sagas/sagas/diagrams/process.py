@@ -110,6 +110,7 @@ class Process:
     is_declared: bool
     sagas: int | None = None  # how many sagas' history was read; None if none was asked for
     is_sample: bool = False  # whether there is more history than was read
+    rests_exactly: bool = False  # whether the steps' counts are of all sagas, from their states
 
     @property
     def differences(self) -> list[Difference]:
@@ -127,7 +128,12 @@ class Process:
         read = f"the whole history of {_sagas(self.sagas)}"
         if self.is_sample:
             read = f"a sample of the history: {_sagas(self.sagas)}, the most recently active first"
-        return f"As declared, with counts from {read}." if self.is_declared else f"As observed in {read}."
+        basis = f"As declared, with counts from {read}." if self.is_declared else f"As observed in {read}."
+        return (
+            f"{basis} Those at each step, and rejections, are counted in full."
+            if self.rests_exactly and self.is_sample
+            else basis
+        )
 
 
 def steps_of(moves: tuple[Move, ...]) -> list[str]:

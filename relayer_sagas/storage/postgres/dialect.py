@@ -147,11 +147,16 @@ class PostgresDialect(UpsertingDialect):
         connection.execute(select(*(func.pg_notify(self._channel, consumer) for consumer in consumers)))
 
     def listen(
-        self, slot: Transactions, runtime: Runtime, heard: Callable[[str | None], object], goes_on: Callable[[], bool]
+        self,
+        slot: Transactions,
+        runtime: Runtime,
+        heard: Callable[[str | None], object],
+        goes_on: Callable[[], bool],
+        channel: str | None = None,
     ) -> None:
         if notifications.can_listen(slot):
             while goes_on():
-                notifications.listen(slot, self._channel, runtime, heard)
+                notifications.listen(slot, channel or self._channel, runtime, heard)
 
     def classify(self, error: BaseException | None) -> Fault:
         if sqlstate(error).startswith(_OUTAGE_STATES):
@@ -208,10 +213,10 @@ class PostgresDialect(UpsertingDialect):
             return due
         merge = partial(merged_write.merged, tables, tuple(pieces[0])) if pieces else None
         records = self._fast.execute(connection, statements, writes=work.rows, merge=merge, commit=commit)
-        for _, woken, handed_off, _ in records[: len(pieces)]:
+        for _, woken, told, _, handed_off, _ in records[: len(pieces)]:
             if handed_off:
                 next(row for row in work.sends if row.claim is not None).seq = handed_off
-            due.update(woken or ())
+            due.update(woken or (), told or ())
         return due
 
     def _began(self, connection: WatchedConnection, backend: Backend, given: datetime | None) -> datetime:

@@ -15,9 +15,10 @@ from relayer_sagas.storage.postgres.json_rows import declared, decoded
 from relayer_sagas.storage.queue.writes import replaced_timeouts, with_parking
 from relayer_sagas.storage.records import WriteSet
 from relayer_sagas.storage.sql import ctes
+from relayer_sagas.storage.state import children
 from relayer_sagas.storage.tables import ADDRESSED_COLUMNS, Tables, tables_in
 
-Parts = dict[str, list[Any]]
+Parts = dict[str, Any]
 
 _STATEMENT_BYTES = 16 * 2**20
 _OUTBOX, _HISTORY = tables_in(None).outbox, tables_in(None).history
@@ -68,14 +69,25 @@ _IS_ASLEEP = """held_since IS NOT NULL AND claim IS NULL AND due_at > (SELECT no
     AND (SELECT now FROM relayer_given) < (
         SELECT due_at FROM {outbox} WHERE subject = of_saga AND held_since IS NOT NULL AND due_at IS NOT NULL
         ORDER BY due_at DESC LIMIT 1)"""
+_NOTICE = {
+    **children.NOTICE_COPIES,
+    **{
+        name: repr(value.decode() if isinstance(value, bytes) else value)
+        for name, value in children.NOTICE_VALUES.items()
+    },
+    **dict.fromkeys(("created_at", "due_at"), "(SELECT now FROM relayer_given)"),
+}
 _PARTS = {
     # As `leftovers.remove`. One statement must not both delete a timeout's row and set it again.
     "started": {
         "relayer_old_history": f"DELETE FROM {{history}} WHERE {_among('started')}",
         "relayer_old_timeouts": f"DELETE FROM {{timeouts}} WHERE {_among('started')} AND NOT {_IS_SET_AGAIN}",
-        **_unqueue("relayer_old_rows", _sagas("started"), "timeout IS NOT NULL", "undo IS NOT NULL"),
+        "relayer_old_progress": f"DELETE FROM {{progress}} WHERE {_among('started')}",
+        **_unqueue(
+            "relayer_old_rows", _sagas("started"), "timeout IS NOT NULL", "undo IS NOT NULL", "step IS NOT NULL"
+        ),
         "relayer_old_letters": f"""DELETE FROM {{dead_letters}}
-            WHERE {_among("started")} AND (timeout IS NOT NULL OR undo IS NOT NULL)""",
+            WHERE {_among("started")} AND (timeout IS NOT NULL OR undo IS NOT NULL OR step IS NOT NULL)""",
     },
     "ended": {
         "relayer_ended": f"DELETE FROM {{timeouts}} WHERE {_among('ended')}",
@@ -102,6 +114,20 @@ _PARTS = {
         _for_each(_sagas("changed"), "outbox", "seq", _IS_ASLEEP),
         returning="RETURNING consumer",
     ),
+    # As `children.report`.
+    "endings": {
+        "relayer_reported": """UPDATE {children} SET
+                status = (SELECT parts -> 'endings' -> child ->> 0 FROM relayer_given),
+                reason = (SELECT parts -> 'endings' -> child ->> 1 FROM relayer_given)
+            WHERE child = ANY (ARRAY(SELECT jsonb_object_keys(parts -> 'endings') FROM relayer_given))
+                AND status IS NULL
+            RETURNING *""",
+        "relayer_told": f"""INSERT INTO {{outbox}} ({", ".join(_NOTICE)})
+            SELECT {", ".join(_NOTICE.values()).replace("{}", "{{}}")} FROM relayer_reported RETURNING consumer""",
+    },
+    "awaited": {
+        "relayer_awaited": f"SELECT pg_notify(channel, subject) FROM {{waiters}} WHERE {_among('changed')}",
+    },
     "history": {
         "relayer_recorded": f"""INSERT INTO {{history}} ({", ".join(_HISTORY_COLUMNS)})
             SELECT {decoded(_HISTORY_COLUMNS)}
@@ -122,6 +148,8 @@ _PARTS = {
 }
 _RESULTS = {
     "changed": "(SELECT array_agg(DISTINCT consumer) FROM relayer_woken)",
+    "endings": "(SELECT array_agg(DISTINCT consumer) FROM relayer_told)",
+    "awaited": "(SELECT count(*) FROM relayer_awaited)",
     "sends": "(SELECT max(seq) FROM relayer_sent WHERE claim IS NOT NULL)",
     "notify": """(SELECT count(pg_notify(value ->> 0, value ->> 1))
         FROM relayer_given, jsonb_array_elements(parts -> 'notify'))""",
@@ -141,6 +169,8 @@ def parts_of(work: WriteSet) -> Parts:
         "ended": work.ended,
         "replaced": replaced_timeouts(work),
         "changed": work.changed,
+        "endings": {each.saga_id: (str(each.status), each.reason) for each in work.endings},
+        "awaited": work.tells_waiters and bool(work.changed),
         "history": [entry.values() for entry in work.history],
         "sends": sends,
     }
@@ -163,7 +193,7 @@ def pieces(parts: Parts) -> Iterator[Parts]:
 
 @lru_cache(maxsize=1024)
 def merged(tables: Tables, names: tuple[str, ...], saved: ColumnElement[Any] | None) -> Executable:
-    """It returns `saved`, the consumers of the rows it woke, the claimed send's sequence, and the notifications sent.
+    """It returns `saved`, then a column for each of `_RESULTS`.
 
     `saved` writes a state. It is read first, so the state is locked before any other row is touched, as after a flush.
     """

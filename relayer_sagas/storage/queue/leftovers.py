@@ -3,33 +3,32 @@
 from collections.abc import Sequence
 from functools import cache
 
-from sqlalchemy import ColumnElement, Connection, Executable, Table, and_, bindparam, delete, exists, or_, select
+from sqlalchemy import ColumnElement, Connection, Table, and_, bindparam, delete, exists, or_
 
 from relayer_sagas.storage.tables import Tables
 
 
 def remove(tables: Tables, connection: Connection, saga_ids: Sequence[str]) -> None:
-    """Its history, its timeouts and the steps of its compensation. Messages to its key are for the new saga."""
-    for saga_id in saga_ids:
-        if connection.scalar(_has_any(tables), {"of_saga": saga_id}):
-            for table, where in _places(tables):
-                connection.execute(delete(table).where(where), {"of_saga": saga_id})
+    """Its history, its progress and what it sent to itself. Messages to its key are for the new saga."""
+    for table, where in _places(tables):
+        connection.execute(delete(table).where(where), {"started": saga_ids})
 
 
-def _places(tables: Tables) -> list[tuple[Table, ColumnElement[bool]]]:
-    def of_saga(table: Table, *where: ColumnElement[bool]) -> tuple[Table, ColumnElement[bool]]:
-        return table, and_(table.c.subject == bindparam("of_saga"), *where)
-
-    outbox, dead = tables.outbox, tables.dead_letters
-    return [
-        of_saga(tables.history),
-        of_saga(tables.timeouts),
-        of_saga(outbox, outbox.c.timeout.is_not(None)),
-        of_saga(outbox, outbox.c.undo.is_not(None)),
-        of_saga(dead, or_(dead.c.timeout.is_not(None), dead.c.undo.is_not(None))),
-    ]
+def exist(tables: Tables) -> ColumnElement[bool]:
+    """For the sagas in the parameter `started`."""
+    return or_(*(exists().where(where) for _, where in _places(tables)))
 
 
 @cache
-def _has_any(tables: Tables) -> Executable:
-    return select(or_(*(exists().where(where) for _, where in _places(tables))))
+def _places(tables: Tables) -> list[tuple[Table, ColumnElement[bool]]]:
+    def of_saga(table: Table, *where: ColumnElement[bool]) -> tuple[Table, ColumnElement[bool]]:
+        return table, and_(table.c.subject.in_(bindparam("started", expanding=True)), *where)
+
+    outbox, dead, own = tables.outbox, tables.dead_letters, ("timeout", "undo", "step")
+    return [
+        of_saga(tables.history),
+        of_saga(tables.timeouts),
+        of_saga(tables.progress),
+        *(of_saga(outbox, outbox.c[name].is_not(None)) for name in own),
+        of_saga(dead, or_(*(dead.c[name].is_not(None) for name in own))),
+    ]

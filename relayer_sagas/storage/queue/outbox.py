@@ -77,6 +77,11 @@ def record_start(tables: Tables, connection: Connection, row: QueuedMessage, unt
     return extend(tables, connection, row, until, starts=(row.starts or 0) + 1)
 
 
+def mark_step(tables: Tables, connection: Connection, row: QueuedMessage, step: str) -> None:
+    _change(tables, connection, row, step=step)
+    row.step = step
+
+
 def retry(tables: Tables, connection: Connection, row: QueuedMessage, at: datetime, error: str) -> None:
     values = {"due_at": at, "attempts": row.attempts + 1, "last_error": error, "held_since": None}
     _change(tables, connection, row, claim=None, claimed_until=None, starts=None, **values)

@@ -5,17 +5,21 @@ from datetime import datetime, timedelta
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Connection, Executable, bindparam, delete, insert, update
+from sqlalchemy import BindParameter, Connection, Executable, bindparam, delete, exists, insert, or_, select, update
 
 from relayer_sagas.storage.queue import leftovers, order_groups
 from relayer_sagas.storage.records import QueuedMessage, WriteSet
+from relayer_sagas.storage.state import children
 from relayer_sagas.storage.tables import Tables
 
 
 def write(tables: Tables, connection: Connection, work: WriteSet, now: datetime) -> None:
     steps = _steps(tables)
-    leftovers.remove(tables, connection, work.started)
-    if ended := [{"of_saga": saga_id} for saga_id in work.ended]:
+    has_leftovers, has_timers, has_held, has_parents = _look(steps["look"], connection, work)
+    if has_leftovers:
+        leftovers.remove(tables, connection, work.started)
+    if has_timers:
+        ended = [{"of_saga": saga_id} for saga_id in work.ended]
         connection.execute(steps["end"], ended)
         connection.execute(steps["end_timers"], ended)
     if replaced := replaced_timeouts(work):
@@ -23,7 +27,7 @@ def write(tables: Tables, connection: Connection, work: WriteSet, now: datetime)
         connection.execute(steps["cancel_timers"], replaced)
         if current := [values for values in replaced if values["id"]]:
             connection.execute(steps["make_current"], current)
-    if work.changed:
+    if has_held:
         connection.execute(steps["wake"], [{"of_saga": saga_id, "now": now} for saga_id in work.changed])
     if work.history:
         connection.execute(steps["record"], [entry.values() for entry in work.history])
@@ -33,7 +37,21 @@ def write(tables: Tables, connection: Connection, work: WriteSet, now: datetime)
             for row, is_parked in with_parking(work.sends)
         ]
         connection.execute(steps["send"], rows)
+    if has_parents:
+        children.report(tables, connection, work.endings, now)
     order_groups.advance(tables, connection, work.order_groups, now)
+
+
+def _look(query: Executable, connection: Connection, work: WriteSet) -> Sequence[bool]:
+    """At a saga's start and end, one look saves several statements that would mostly change nothing."""
+    if not (work.started or work.ended):
+        return False, False, bool(work.changed), False
+    values = {"started": work.started, "ended": work.ended, "changed": work.changed}
+    return connection.execute(query, values | {"endings": [each.saga_id for each in work.endings]}).one()
+
+
+def _list(name: str) -> BindParameter[Any]:
+    return bindparam(name, expanding=True)
 
 
 def replaced_timeouts(work: WriteSet) -> list[dict[str, Any]]:
@@ -62,6 +80,15 @@ def _steps(tables: Tables) -> dict[str, Executable]:
     now = bindparam("now", type_=outbox.c.due_at.type)
     held = (outbox.c.subject == saga_id, outbox.c.held_since.is_not(None), outbox.c.claim.is_(None))
     return {
+        "look": select(
+            leftovers.exist(tables),
+            or_(
+                exists().where(timeouts.c.subject.in_(_list("ended"))),
+                exists().where(outbox.c.subject.in_(_list("ended")), outbox.c.timeout.is_not(None)),
+            ),
+            exists().where(outbox.c.subject.in_(_list("changed")), outbox.c.held_since.is_not(None)),
+            exists().where(tables.children.c.child.in_(_list("endings")), tables.children.c.status.is_(None)),
+        ),
         "end": current,
         "end_timers": timers,
         "cancel": current.where(timeouts.c.name == name),

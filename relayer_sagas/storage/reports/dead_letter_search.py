@@ -9,6 +9,7 @@ from sqlalchemy import Row as Record
 
 from relayer_sagas.storage.dialect import Dialect
 from relayer_sagas.storage.queue.dead_letters import Conditions
+from relayer_sagas.storage.records import STARTS_CHILD, Link
 from relayer_sagas.storage.reports.queues import ERROR_CHARACTERS
 from relayer_sagas.storage.sql import columns
 from relayer_sagas.storage.tables import Tables
@@ -21,7 +22,10 @@ _LISTED = (
     "key",
     "tenant",
     "subject",
+    "timeout",
     "undo",
+    "step",
+    "link",
     "attempts",
     "failed_at",
     "error_type",
@@ -52,10 +56,11 @@ def matching(
 
 
 def holds_nothing_up(tables: Tables) -> ColumnElement[bool]:
-    """Neither a step of a compensation, nor with later messages of its key waiting behind it."""
+    """Neither one that a saga cannot end without, nor with later messages of its key waiting behind it."""
     table, outbox = tables.dead_letters, tables.outbox
     is_last = ~exists().where(outbox.c.line == table.c.line, outbox.c.line.is_not(None))
-    return and_(table.c.undo.is_(None), or_(table.c.line.is_(None), is_last))
+    is_unlinked = or_(table.c.link.is_(None), table.c.link.not_in((Link.NOTICE.value, *STARTS_CHILD)))
+    return and_(table.c.undo.is_(None), table.c.step.is_(None), is_unlinked, or_(table.c.line.is_(None), is_last))
 
 
 def count(tables: Tables, connection: Connection, where: Conditions) -> int:

@@ -20,6 +20,7 @@ class Mark(NamedTuple):
     outcome: str
     status: str
     sent: tuple[str, ...]  # each type once
+    step: str | None = None
 
 
 @dataclass(frozen=True)
@@ -49,15 +50,15 @@ def of_kind(tables: Tables, connection: Connection, name: str, sagas: int) -> Sa
 def of_sagas(tables: Tables, connection: Connection, saga_ids: list[str], rows: int) -> Sample:
     """Those sagas' entries, up to `rows` in all. The reads grow, so that very long histories end it early."""
     history = tables.history
-    described = select(*history.c["subject", "type", "role", "outcome", "status", "sent"])
+    described = select(*history.c["subject", "type", "role", "outcome", "status", "sent", "step"])
     trails: dict[str, list[Mark]] = {}
     start, size, characters = 0, 4, rows * _SENT_CHARACTERS_AN_ENTRY
     while start < len(saga_ids) and rows >= 0 and characters > 0:
         query = described.where(history.c.subject.in_(saga_ids[start : start + size]))
         records = connection.execute(query.order_by(history.c.subject, history.c.seq).limit(rows + 1)).all()
-        for saga_id, type_, role, outcome, status, sent in records[:rows]:
+        for saga_id, type_, role, outcome, status, sent, step in records[:rows]:
             types = tuple({pair[1]: None for pair in json.loads(sent)})
-            trails.setdefault(saga_id, []).append(Mark(type_, role, outcome, status, types))
+            trails.setdefault(saga_id, []).append(Mark(type_, role, outcome, status, types, step))
             characters -= len(sent)
         rows -= len(records)
         start, size = start + size, min(size * 4, 256)

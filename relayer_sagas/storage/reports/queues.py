@@ -16,7 +16,7 @@ ERROR_CHARACTERS = 2100  # enough for the summary with which a stored error begi
 STREAMED = {"yield_per": 64}  # few, since each body may be megabytes
 
 _DESCRIBED = ("seq", "consumer", "type", "message_id", "subject", "timeout", "undo", "attempts", "created_at")
-_TRACED = (*_DESCRIBED, "correlation_id", "causation_id", "tenant")
+_TRACED = (*_DESCRIBED, "step", "sender", "link", "correlation_id", "causation_id", "tenant")
 
 
 def count_by_consumer(tables: Tables, connection: Connection, now: datetime) -> list[Record[Any]]:
@@ -119,7 +119,7 @@ def _queued(outbox: Table) -> list[ColumnElement[Any]]:
 def _about(tables: Tables, table: Table, saga_id: str, key: str) -> ColumnElement[bool]:
     history = tables.history
     seen = select(history.c.message_id).where(history.c.subject == saga_id)
-    is_traced = or_(table.c.correlation_id == key, table.c.causation_id.in_(seen))
+    is_traced = or_(table.c.correlation_id == key, table.c.sender == saga_id, table.c.causation_id.in_(seen))
     return or_(table.c.subject == saga_id, and_(table.c.timeout.is_(None), table.c.undo.is_(None), is_traced))
 
 

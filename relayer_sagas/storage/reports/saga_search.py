@@ -44,6 +44,19 @@ class Selection:
         query = select(*counts).select_from(self.mapper.local_table).where(*self.conditions)
         return list(connection.execute(query).one())
 
+    def count_by_step(self, connection: Connection) -> dict[tuple[str, str | None], int]:
+        """Of flows, by status and step."""
+        flows = self._flows
+        place = (flows.columns["saga_status"], flows.columns["saga_step"])
+        query = select(*place, func.count()).select_from(flows).where(*self.conditions).group_by(*place)
+        return {(str(status), step): count for status, step, count in connection.execute(query)}
+
+    def steps(self, connection: Connection) -> list[tuple[Identity, str]]:
+        """Of the flows that stand at one."""
+        step = self._flows.columns["saga_step"]
+        query = self._ordered(step, *self.mapper.primary_key).select_from(self._flows).where(step.is_not(None))
+        return [(tuple(record[1:]), record[0]) for record in connection.execute(query)]
+
     def identities(self, connection: Connection, limit: int, *, lock: bool = False) -> list[Identity]:
         query = self._ordered(*self.mapper.primary_key).limit(limit)
         return [tuple(row) for row in connection.execute(query.with_for_update(skip_locked=True) if lock else query)]
@@ -71,6 +84,10 @@ class Selection:
             for state in self.load(session, limit):
                 session.delete(state)
             session.flush()
+
+    @property
+    def _flows(self) -> Mapper[Any]:
+        return next(each for each in self.mapper.self_and_descendants if "saga_step" in each.columns)
 
     def _ordered(self, *what: Any) -> Select[Any]:
         return select(*what).where(*self.conditions).order_by(*self.mapper.primary_key)
@@ -100,7 +117,7 @@ def newest_entries(tables: Tables, connection: Connection, saga_id: str, before:
 
 
 def read_entries(
-    tables: Tables, connection: Connection, saga_ids: Collection[str], role: str, outcomes: Collection[str]
+    tables: Tables, connection: Connection, saga_ids: Collection[str], is_wanted: ColumnElement[bool]
 ) -> Iterator[Entry]:
     """These sagas' entries, streamed, without those whose undoing is already recorded."""
     table = tables.history
@@ -109,8 +126,7 @@ def read_entries(
         step.c.subject.in_(saga_ids), step.c.role == "compensation"
     )
     is_needed = tuple_(table.c.subject, table.c.message_id).not_in(undone.where(step.c.causation_id.is_not(None)))
-    query = select(table).where(table.c.subject.in_(saga_ids), table.c.role == role)
-    query = query.where(table.c.outcome.in_(outcomes), is_needed)
+    query = select(table).where(table.c.subject.in_(saga_ids), is_wanted, is_needed)
     with connection.execute(query, execution_options=STREAMED) as records:
         yield from map(read_entry, records.mappings())
 

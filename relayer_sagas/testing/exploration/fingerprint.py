@@ -17,7 +17,7 @@ from relayer_sagas.testing.focus import Focus
 from relayer_sagas.testing.sandbox import Sandbox, Send
 
 _OUTBOX, _INBOX, _HISTORY = "relayer_outbox", "relayer_inbox", "relayer_history"
-_UNDONE = (Outcome.APPLIED, Outcome.REJECTED)
+_UNDONE = {Role.MESSAGE: (Outcome.APPLIED, Outcome.REJECTED), Role.STEP: (Outcome.APPLIED, Outcome.UNKNOWN)}
 
 
 class Describer:
@@ -39,7 +39,7 @@ class Describer:
         self._compensating = {
             store.name
             for store in catalog.stores.values()
-            if any(each.undoes for each in catalog.definitions_of(store))
+            if any(each.undoes or any(each.steps.values()) for each in catalog.definitions_of(store))
         }
 
     def lines(self, situation: Situation) -> list[str]:
@@ -72,7 +72,17 @@ class Describer:
             undo = row.undo and json.loads(row.undo)
             if undo:
                 undo["entry"] = undo["entry"] is not None  # the history's lines say how much is left
-            facts = [row.consumer, row.saga_id, row.timeout, undo, row.attempts, is_held(each)]
+            facts = [
+                row.consumer,
+                row.saga_id,
+                row.timeout,
+                undo,
+                row.step,
+                row.sender,
+                row.link,
+                row.attempts,
+                is_held(each),
+            ]
             facts.append(row.order_group and place_in_group(each, waiting) + 1)
             if delay := delay_of(each):
                 facts.append(str(each.due_at if row.envelope.id in dated else delay))
@@ -86,17 +96,19 @@ class Describer:
         undoing = {
             each.row.saga_id: json.loads(each.row.undo)["entry"] or 0 for each in situation.waiting if each.row.undo
         }
-        if not (self._compensating or undoing or "history" in self._details):
-            return
+
         by_saga = defaultdict(list)
         for entry in sorted(self._records(_HISTORY, situation.tables[_HISTORY]), key=lambda entry: int(entry["seq"])):
             by_saga[entry["subject"]].append(entry)
         for saga_id, entries in by_saga.items():
+            origin = entries[0]["sender"], entries[0]["correlation_id"]
+            if origin not in ((None, None), (None, saga_id_parts(saga_id)[2])):
+                yield f"started by {saga_id!r} {origin!r}"  # whom a reply would reach
             to_undo = _still_to_undo(entries, undoing.get(saga_id))
             if saga_id in undoing:
                 # Even steps that run no code must be told apart, or two for equal messages would pass for a loop.
                 yield f"undoing {saga_id!r} {len(to_undo)}"
-            shown = [*ENVELOPE_COLUMNS, "outcome"]
+            shown = [*ENVELOPE_COLUMNS, "outcome", "step"]
             if "history" in self._details:
                 shown += ["role", "status", "reason", "sent", *(["recorded_at"] if "time" in self._details else [])]
             else:
@@ -121,10 +133,10 @@ class Describer:
 
 def _still_to_undo(entries: list[dict[str, Any]], current: int | None) -> list[dict[str, Any]]:
     """`current` is the entry that a waiting compensation is for, if there is one."""
-    applied = [entry for entry in entries if entry["role"] == Role.MESSAGE and entry["outcome"] in _UNDONE]
+    applied = [entry for entry in entries if entry["outcome"] in _UNDONE.get(entry["role"], ())]
     if current is not None:
         return [entry for entry in applied if int(entry["seq"]) < current]
-    return applied if entries[-1]["status"] == SagaStatus.ACTIVE else []
+    return applied if entries[-1]["status"] in (SagaStatus.ACTIVE, SagaStatus.COMPENSATING) else []
 
 
 def _content(envelope: Envelope) -> str:

@@ -9,8 +9,9 @@ from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery.failure.text import summary
 from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.messages.envelope import Envelope
+from relayer_sagas.messages.steps import FlowStep, step_in
 from relayer_sagas.sagas.compensation import SagaRejected
-from relayer_sagas.storage.records import QueuedMessage
+from relayer_sagas.storage.records import Link, QueuedMessage, saga_id_parts
 from relayer_sagas.testing.database.scratch import Waiting
 from relayer_sagas.testing.exploration.situation import delay_of, is_held
 from relayer_sagas.testing.routing import STUB
@@ -24,6 +25,14 @@ _FATES = {
     Outcome.DEAD_LETTERED: "gives it up as a dead letter",
     Outcome.DISCARDED: "discards it",
     Outcome.REJECTED: "fails, which rejects the saga",
+}
+_EVENTS = {
+    "step": "runs the step {!r}",
+    "undo": "undoes the step {!r}",
+    "timeout": "runs the timeout method of {!r}",
+    "within": "has waited out the step {!r}",
+    "sleep": "wakes for the step {!r}",
+    "when": "reaches the step {!r}",
 }
 
 
@@ -40,6 +49,7 @@ class Step:
     sends: tuple[Send, ...]
     timeouts: tuple[str, ...]  # that it set
     ending: str  # what became of the saga, if anything did
+    flow_step: str | None  # the one that it ran
 
 
 def shown(value: object) -> str:
@@ -60,7 +70,15 @@ def name_of_step(sandbox: Sandbox, taken: Waiting, among: list[Waiting], reply: 
     return label + (" expires" if is_expiry else "") + ("" if reply is None else f" reply {reply + 1}")
 
 
+def _own_step(sandbox: Sandbox, row: QueuedMessage) -> FlowStep | None:
+    return None if row.envelope.type in sandbox.router.types else step_in(row.envelope.type)
+
+
 def _label(sandbox: Sandbox, row: QueuedMessage) -> str:
+    if row.link == Link.NOTICE:
+        return "ChildEnded"
+    if own := _own_step(sandbox, row):
+        return f"{own.action} {own.name}"
     kind = sandbox.router.types[row.envelope.type]
     if kind.cls is SagaRejected:
         return "on_rejected"
@@ -72,12 +90,19 @@ def _label(sandbox: Sandbox, row: QueuedMessage) -> str:
 
 def sentence(sandbox: Sandbox, step: Step) -> str:
     row, delay = step.taken.row, delay_of(step.taken)
-    kind = sandbox.router.types[row.envelope.type]
-    message = shown(_message(sandbox, kind, row.envelope))
+    kind, own = sandbox.router.types.get(row.envelope.type), _own_step(sandbox, row)
+    message = shown(_message(sandbox, kind, row.envelope)) if kind else ""
     sends = ", ".join(shown(_message(sandbox, send.kind, send.envelope)) for send in step.sends)
     if row.consumer == STUB and step.outcome is Outcome.APPLIED:
         return f"{message} is answered with {sends}" if sends else f"{message} is never answered"
-    if step.is_expiry:
+    if own:
+        event = f"{row.consumer} {_EVENTS[own.action].format(own.name)} of {row.key}" + (
+            " again" if row.attempts else ""
+        )
+    elif kind is None:
+        name, _, key = saga_id_parts(row.sender or "\t\t")
+        event = f"{row.consumer} hears that its child {f'{name} {key}'.strip()} has ended"
+    elif step.is_expiry:
         event = f"{message} has been held to its limit; {row.consumer} tries it a last time"
     elif kind.cls is SagaRejected:
         event = f"{row.consumer} finishes compensating"
@@ -89,9 +114,12 @@ def sentence(sandbox: Sandbox, step: Step) -> str:
         event = f"the timeout {row.timeout!r} fires after {_duration(delay)}; {row.consumer} gets {message}"
     else:
         event = f"{row.consumer} gets {message}" + (f", scheduled {_duration(delay)} ahead" if delay else "")
+    event += f", for the step {step.flow_step!r}" if step.flow_step and not own else ""
     results = [f"sends {sends}"] if sends else []
     results += [f"sets the timeout {name!r}" for name in step.timeouts] + ([step.ending] if step.ending else [])
-    if step.outcome is Outcome.LATE:
+    if step.outcome is Outcome.LATE and own:
+        event = f"{row.consumer} drops the step {own.name!r} of {row.key}, whose flow is no longer active"
+    elif step.outcome is Outcome.LATE:
         event, results = f"{event}, late", results or ["sends nothing"]
     elif step.outcome in _FATES:
         results.insert(0, _FATES[step.outcome] + (f" ({step.error})" if step.error else ""))

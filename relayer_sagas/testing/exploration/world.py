@@ -13,9 +13,9 @@ from sqlalchemy import URL, MetaData
 
 from relayer_sagas.app.relayer import BaseRelayer
 from relayer_sagas.base.outcomes import Outcome
-from relayer_sagas.delivery.effects import Ended
 from relayer_sagas.messages.declare import message_type, message_types
-from relayer_sagas.storage.records import Purpose, QueuedMessage, digest, saga_id_parts
+from relayer_sagas.sagas.records import Role
+from relayer_sagas.storage.records import Ended, Entry, Purpose, QueuedMessage, digest, saga_id_parts
 from relayer_sagas.testing.database.scratch import Waiting
 from relayer_sagas.testing.database.snapshots import snapshots_of
 from relayer_sagas.testing.errors import HarnessError
@@ -180,7 +180,7 @@ class World:
 
     def _may_be_local(self, each: Waiting) -> bool:
         row = each.row
-        is_plain = not (row.self_addressed or row.attempts or is_held(each) or delay_of(each))
+        is_plain = not (row.self_addressed or row.link or row.attempts or is_held(each) or delay_of(each))
         return is_plain and self.sandbox.runner(row.consumer).consumer.stateful_for(row.envelope) is None
 
     def _expiries(self, situation: Situation, moves: list[Move]) -> Iterator[Move]:
@@ -188,7 +188,9 @@ class World:
         delays = [delay_of(move.step.taken) for move in moves]
         for each in filter(is_held, situation.waiting):
             if all(delay is not None and delay >= self._hold_limit(each.row) for delay in delays):
-                yield self.sandbox.call(self._move, situation, each, 0, True)
+                move = self.sandbox.call(self._move, situation, each, 0, True)
+                if move.step.outcome is not Outcome.POSTPONED:  # a flow holds an early message without a limit
+                    yield move
 
     def _hold_limit(self, row: QueuedMessage) -> timedelta:
         return timedelta(seconds=self.sandbox.runner(row.consumer).consumer.settings.policy.hold_limit)
@@ -209,7 +211,8 @@ class World:
         if outcome is Outcome.DUPLICATE and self._may_be_local(taken):
             focus.on("duplicates")  # of two messages with one id, it matters which comes first
         timeouts = tuple(new.timeout for new in written if new.timeout)
-        described = (outcome, error_text(outcome, error), sends, timeouts, _ending(effects, row, outcome))
+        named = next((effect.step for effect in effects if type(effect) is Entry and effect.role == Role.STEP), None)
+        described = (outcome, error_text(outcome, error), sends, timeouts, _ending(effects, row, outcome), named)
         step = Step(taken, situation.waiting, reply if self._choices > 1 else None, is_expiry, *described)
 
         lines, inbox = describer.lines(after), describer.inbox(after)
@@ -244,7 +247,7 @@ class World:
         if self._misuse:
             raise self._misuse
         for effect in self._effects:
-            if type(effect) is QueuedMessage and effect.undo:
+            if type(effect) is QueuedMessage and effect.self_addressed:
                 self._tokens.add_generated(effect.envelope.id)
         after = self._look()
         if held_since and attempt.outcome is Outcome.POSTPONED:
@@ -270,6 +273,8 @@ def _ending(effects: list[object], row: QueuedMessage, outcome: Outcome) -> str:
     if row.purpose is Purpose.COMPENSATION or outcome is not Outcome.APPLIED:
         return ""
     for effect in effects:
-        if type(effect) is QueuedMessage and effect.undo:
+        if type(effect) is Entry and effect.reason is not None:
+            return f"rejects the saga ({effect.reason})"
+        if type(effect) is QueuedMessage and effect.undo and row.purpose not in (Purpose.STEP, Purpose.NOTICE):
             return f"rejects the saga ({json.loads(effect.undo)['reason']})"
     return "completes the saga" if any(type(effect) is Ended for effect in effects) else ""

@@ -16,6 +16,8 @@ from relayer_sagas import (
     Context,
     DeadLetter,
     Envelope,
+    Flow,
+    FlowState,
     Outcome,
     Relayer,
     Saga,
@@ -25,6 +27,7 @@ from relayer_sagas import (
     SagaStatus,
     current_saga,
     message,
+    step,
 )
 from relayer_sagas.testing import Harness
 
@@ -103,3 +106,32 @@ async def use_async(app: AsyncRelayer, session: AsyncSession) -> None:
     assert_type(app.send(session, Paid(1, 2)), str)
     assert_type(await app.sagas.get(Cart, 1), Cart | None)
     assert_type(await app.dead_letters.find(limit=1), list[DeadLetter])
+
+
+class Trip(FlowState, Base):
+    __tablename__ = "trips"
+    id: Mapped[int] = mapped_column(primary_key=True)
+
+
+class Shipping(Flow[Trip, Placed]):
+    def create(self, message: Placed, ctx: Context) -> Trip:
+        return Trip()
+
+    @step(transaction=False, retry=[timedelta(seconds=1)], when=lambda trip: trip.id > 0)
+    def book(self, trip: Trip, ctx: Context) -> None: ...
+
+    @book.undo
+    def cancel(self, trip: Trip, ctx: Context) -> None: ...
+
+    @step(on=Paid | Placed, within=timedelta(days=1))
+    def payment(self, trip: Trip, message: Paid | Placed, ctx: Context) -> None:
+        ctx.goto(self.book)
+
+    @payment.timeout
+    def remind(self, trip: Trip, ctx: Context) -> None:
+        self.book(trip, ctx)
+
+
+def await_trip(app: Relayer) -> Trip:
+    app.consumer("shipping").saga(Shipping()).build()
+    return app.sagas.wait(Trip, 1, timedelta(seconds=5), until=lambda trip: trip.saga_step == "payment")

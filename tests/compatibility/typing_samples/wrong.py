@@ -1,8 +1,18 @@
 """Mistakes that a type checker must find: one on each marked line, and none elsewhere. It is never run."""
 
-from relayer_sagas import AsyncContext, AsyncRelayer, Context, Relayer, Saga
+from relayer_sagas import AsyncContext, AsyncRelayer, Context, Flow, Relayer, Saga, step
 from relayer_sagas.testing import Harness
-from tests.compatibility.typing_samples.correct import AsyncCheckout, Cart, Checkout, Order, Paid, Placed, add_up
+from tests.compatibility.typing_samples.correct import (
+    AsyncCheckout,
+    Cart,
+    Checkout,
+    Order,
+    Paid,
+    Placed,
+    Shipping,
+    Trip,
+    add_up,
+)
 
 
 class WrongMessage(Saga[Order, Placed]):
@@ -25,6 +35,26 @@ class CreatesAnotherState(Saga[Order, Placed]):
 class NotAState(Saga[int, Placed]): ...  # wrong
 
 
+class NoStep(Flow[Order, Placed]): ...  # wrong
+
+
+class WrongSteps(Flow[Trip, Placed]):
+    def create(self, message: Placed, ctx: Context) -> Trip:
+        return Trip()
+
+    @step(on=Paid | Placed)  # wrong
+    def payment(self, trip: Trip, message: Paid, ctx: Context) -> None: ...
+
+    @step(transaction=False)  # wrong
+    def unasked(self, trip: Trip, message: Paid, ctx: Context) -> None: ...
+
+    @step
+    def book(self, trip: Trip, ctx: Context) -> None: ...
+
+    @book.undo  # wrong
+    def cancel(self, trip: Order, ctx: Context) -> None: ...
+
+
 async def async_handler(event: Paid, ctx: AsyncContext) -> None: ...
 
 
@@ -35,6 +65,7 @@ def use(app: Relayer, async_app: AsyncRelayer, ctx: Context) -> None:
     app.consumer("a").saga(Checkout)  # wrong
     app.consumer("a").saga(AsyncCheckout())  # wrong
     app.consumer("a").handler(async_handler)  # wrong
+    async_app.consumer("a").saga(Shipping())  # wrong
     app.consumer("a").locking("hopeful")  # wrong
     async_app.consumer("a").saga(Checkout())  # wrong
     async_app.consumer("a").handler(add_up)  # wrong

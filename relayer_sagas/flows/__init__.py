@@ -1,0 +1,1 @@
+"""Flows: sagas whose steps come in a known order."""
