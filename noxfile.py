@@ -20,6 +20,7 @@ EXTRAS = {
     "testing": "relayer_sagas.testing, pytest, factory",
 }
 PARALLEL = ("-n", "4")  # many tests wait on servers and processes, so this suits even two cores
+WHOLE = {"RELAYER_TEST_VARIANTS": os.environ.get("RELAYER_TEST_VARIANTS", "all")}
 DATABASE_TESTS = (*PARALLEL, "-m", "database and not campaign")
 
 nox.options.sessions = ["tests", "plain_orm", "sqlalchemy20", "lint", "docs"]
@@ -28,16 +29,16 @@ nox.options.error_on_missing_interpreters = True
 
 @nox.session
 def tests(session):
-    """Run every test, and the code in the manual."""
+    """Run every test in all its variants, and the code in the manual."""
     session.install("-e", ".[dev]")
-    session.run("pytest", *PARALLEL, *session.posargs)
+    session.run("pytest", *PARALLEL, *session.posargs, env=WHOLE)
 
 
 @nox.session
 def sqlalchemy20(session):
     """Run the database tests on SQLAlchemy 2.0."""
     session.install("-e", ".[dev]", "sqlalchemy<2.1")
-    session.run("pytest", *DATABASE_TESTS, *session.posargs)
+    session.run("pytest", *DATABASE_TESTS, *session.posargs, env=WHOLE)
 
 
 @nox.session
@@ -45,7 +46,7 @@ def plain_orm(session):
     """Run the saga and batch tests on PostgreSQL with the fast paths off. The differential test does that itself."""
     session.install("-e", ".[dev]")
     chosen = ("-k", "not sqlite and not differential", "tests/sagas", "tests/delivery/test_batches.py")
-    session.run("pytest", *DATABASE_TESTS, *chosen, *session.posargs, env={"RELAYER_FAST_PATHS": "0"})
+    session.run("pytest", *DATABASE_TESTS, *chosen, *session.posargs, env=WHOLE | {"RELAYER_FAST_PATHS": "0"})
 
 
 @nox.session
@@ -69,7 +70,9 @@ def docs(session):
 def pgbouncer(session):
     """Run the PostgreSQL tests through PgBouncer in transaction mode."""
     session.install("-e", ".[dev]")
-    session.run("pytest", *DATABASE_TESTS, "-k", "not sqlite", *session.posargs, env={"RELAYER_TEST_PGBOUNCER": "1"})
+    session.run(
+        "pytest", *DATABASE_TESTS, "-k", "not sqlite", *session.posargs, env=WHOLE | {"RELAYER_TEST_PGBOUNCER": "1"}
+    )
 
 
 @nox.session
@@ -86,7 +89,7 @@ def newest_postgres(session):
         session.error("Set RELAYER_TEST_POSTGRES_BIN to the folder that holds initdb and postgres.")
     session.install("-e", ".[dev]")
     session.run(
-        "pytest", *DATABASE_TESTS, "-k", "not sqlite", *session.posargs, env={"RELAYER_TEST_POSTGRES_URL": None}
+        "pytest", *DATABASE_TESTS, "-k", "not sqlite", *session.posargs, env=WHOLE | {"RELAYER_TEST_POSTGRES_URL": None}
     )
 
 

@@ -1,7 +1,9 @@
 """Fixtures that give each test real, empty databases of its own."""
 
 import contextlib
+import gc
 import os
+import zlib
 
 import pytest
 
@@ -10,6 +12,7 @@ from tests.support.postgres import Cluster, ScratchDatabase, Unavailable, find_b
 from tests.support.processes import Processes, clean_up_on_sigterm
 
 THROUGH_PGBOUNCER = os.environ.get("RELAYER_TEST_PGBOUNCER") == "1"
+VARIANTS = os.environ.get("RELAYER_TEST_VARIANTS", "pairs")
 DATABASE_FIXTURES = {"url", "sqlite_url", "postgres_url", "own_postgres"}
 
 
@@ -22,9 +25,32 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if DATABASE_FIXTURES.intersection(getattr(item, "fixturenames", ())):
             item.add_marker("database")
-    if THROUGH_PGBOUNCER:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("direct_connection")])
-        items[:] = [item for item in items if not item.get_closest_marker("direct_connection")]
+    left_out = {item for item in items if THROUGH_PGBOUNCER and item.get_closest_marker("direct_connection")}
+    left_out |= {item for item in items if not _is_chosen(item)}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+def _is_chosen(item):
+    """A test has a variant for each database and each API. Its name and other parameters decide which of them run.
+
+    With "pairs", each database and each API still get every test. With "one", a test runs once, and "all" is all.
+    """
+    params = getattr(getattr(item, "callspec", None), "params", {})
+    choices = {"url": ("sqlite", "postgresql"), "api": ("sync", "async")}
+    fixed = {name for mark in item.iter_markers("parametrize") for name in choices if name in mark.args[0]}
+    places = [values.index(params[name]) for name, values in choices.items() if name in params and name not in fixed]
+    if VARIANTS == "all" or not places:
+        return True
+    case = [part for part in item.callspec.id.split("-") if part not in (*choices["url"], *choices["api"])]
+    lot = zlib.crc32(repr((item.originalname, case)).encode())
+    if VARIANTS == "one":
+        return places == [lot >> index & 1 for index in range(len(places))]
+    return len(places) == 1 or sum(places) % 2 == lot % 2
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else every full collection walks all the tests and their modules
 
 
 def _fail_a_skip_in_ci(report):
