@@ -78,6 +78,24 @@ SUITES = {
         | {"import": compared("scenarios imports")},
         ("steps_per_second", "import_ms"),
     ),
+    "flows": Suite(
+        {
+            workload: adding(
+                f"--workload {workload}",
+                {"saga": CONTENDERS[DEFAULT], "flow": "flows --sagas 1000", "DBOS": CONTENDERS["DBOS, transaction"]},
+            )
+            for workload in WORKLOADS
+        },
+        ("steps_per_second",),
+    ),
+    "children": listing(
+        {
+            f"{count:,} {end}": f"flows --mode {end} --sagas {count}"
+            for end in ("completed", "rejected")
+            for count in (1000, 10_000)
+        }
+    ),
+    "waking": listing({"in another process": "flows --mode waking --sagas 320"}),
     "latency": listing(
         {
             DEFAULT: "product --latency --sagas 220",
