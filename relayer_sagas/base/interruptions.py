@@ -1,6 +1,7 @@
 """Ways to end an attempt early. They are not `Exception`s, so a handler's `except Exception` lets them pass."""
 
 from dataclasses import dataclass
+from datetime import datetime
 
 
 class Interruption(BaseException):
@@ -35,8 +36,12 @@ class Postpone(Interruption):
     pass
 
 
+@dataclass(eq=False)
 class Early(Postpone):
     """A later step of its flow waits for it. It is held for as long as that takes."""
+
+    version: object  # of the flow, as it was found
+    changed_at: datetime
 
 
 class Duplicate(Interruption):

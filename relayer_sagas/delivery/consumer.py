@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from relayer_sagas.base.errors import RelayerError, UnknownMessageError, UnknownStepError
+from relayer_sagas.base.interruptions import Early
 from relayer_sagas.delivery.delivery import Delivery, StatefulHandler
 from relayer_sagas.delivery.environment import Environment
 from relayer_sagas.delivery.failure.policy import FailurePolicy, Verdict
@@ -149,12 +150,13 @@ class Consumer:
         return [binding.saga]
 
     def follow_up(self, unit: UnitOfWork, row: QueuedMessage, verdict: Verdict) -> Verdict:
-        """For a row that `holds_saga_up`, so that its going is not the end of the saga's."""
-        if row.purpose not in self.follow_ups:
+        """For a row that `holds_saga_up`, so that its going is not the end of the saga's; or that awaits a step."""
+        purpose = Purpose.STEP if isinstance(verdict.error, Early) else row.purpose
+        if purpose not in self.follow_ups:
             raise UnknownMessageError(f"The consumer {self.name!r} has no saga to go on without this {row.purpose}.")
         delivery = self.open(row, unit)
         self.set_up_session(delivery)
-        return self.follow_ups[row.purpose](delivery, verdict)
+        return self.follow_ups[purpose](delivery, verdict)
 
     def _binding_of(self, row: QueuedMessage) -> Binding:
         envelope = row.envelope

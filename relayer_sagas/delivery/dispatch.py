@@ -73,7 +73,7 @@ def _leave_no_saga_waiting(consumer: Consumer, delivery: Delivery) -> None:
     """Middleware may have passed the message over, or taken its work back."""
     row, unit = delivery.row, delivery.unit
     unit.effects.raise_if_aborted()
-    done = {type(effect) for effect in unit.effects}
+    done = set(map(type, unit.effects))
     if holds_saga_up(row) and Changed not in done:
         raise DeliveryError(
             f"Middleware passed over {row.envelope.type!r}, without which its saga can never end. "

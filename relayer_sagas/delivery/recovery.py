@@ -8,7 +8,7 @@ from functools import partial
 from sqlalchemy.exc import DBAPIError
 
 from relayer_sagas.base.errors import RelayerError, UnknownStepError
-from relayer_sagas.base.interruptions import Interruption, Obsolete, Withdrawn
+from relayer_sagas.base.interruptions import Early, Interruption, Obsolete, Withdrawn
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery import withdrawal
 from relayer_sagas.delivery.conflicts import is_conflict
@@ -125,7 +125,7 @@ def _judge(
         return Verdict(Outcome.DUPLICATE, error)
     policy, binding = consumer.settings.policy, consumer.bindings.get(row.envelope.type)
     delays = binding.delays if binding and row.delays is None else row.delays
-    error = withdrawal.of(dialect.tables, connection, row, lock=True) or error
+    error = withdrawal.of(dialect.tables, connection, row, lock=row.link in STARTS_CHILD) or error
     return (policy if delays is None else replace(policy, delays=delays)).judge(error, row, now)
 
 
@@ -141,6 +141,8 @@ def _rejects_saga(row: QueuedMessage, verdict: Verdict) -> bool:
 
 def _needs_follow_up(row: QueuedMessage, verdict: Verdict) -> bool:
     """Whatever becomes of a step, its flow may have been rejected meanwhile, and be waiting for it."""
+    if isinstance(verdict.error, Early):  # the step that it awaits may have begun meanwhile
+        return verdict.outcome is Outcome.POSTPONED
     if not holds_saga_up(row) or isinstance(verdict.error, Obsolete) or verdict.outcome is Outcome.DUPLICATE:
         return False
     if row.purpose is Purpose.COMPENSATION:

@@ -147,6 +147,7 @@ class UnitOfWork:
         """For a delivery that runs outside a transaction: a short one, which has committed when the block ends."""
         try:
             with UnitOfWork(self.slot, self._runtime, self.deadline.time_limit, lock=True) as inner:
+                inner.session.info.update(self.session.info)  # which a listener may filter by
                 inner.now = self.database.dialect.limit_time(inner.begin(), inner.deadline.time_limit)
                 inner.start()
                 yield inner

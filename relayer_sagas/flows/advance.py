@@ -1,6 +1,7 @@
 """Moving a flow on, within one delivery: which steps begin, and what is queued for them."""
 
 from dataclasses import replace
+from typing import Any
 
 from relayer_sagas.delivery import telemetry
 from relayer_sagas.delivery.consumer import unknown_step
@@ -8,8 +9,8 @@ from relayer_sagas.delivery.effects import Cancelled
 from relayer_sagas.flows.definition import FlowDefinition
 from relayer_sagas.flows.position import Mark, Position, StepCursor
 from relayer_sagas.flows.steps import Step
-from relayer_sagas.messages.envelope import Envelope, new_id
-from relayer_sagas.messages.steps import FlowStep, StepAction, type_of
+from relayer_sagas.messages.envelope import Envelope, new_id, stored_envelope
+from relayer_sagas.messages.steps import StepAction, type_of
 from relayer_sagas.sagas.call import Ending, SagaCall
 from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sagas.tracking import Loaded
@@ -24,8 +25,8 @@ class Advance:
         self._call = call
         self._loaded = loaded
         self._position = position
-        self._was_stored = position.is_stored
-        self._queued: list[tuple[QueuedMessage, StepCursor]] = []
+        self._was_stored, self._is_as_stored = position.is_stored, False
+        self._queued: list[tuple[QueuedMessage, str | None]] = []  # each with the type of the message that it holds
 
     def end_step(self, step: Step) -> None:
         """Its method has returned."""
@@ -58,8 +59,8 @@ class Advance:
         text = position.text()
         if text is not None or self._was_stored:
             self._call.progress["position"] = text
-        for row, cursor in self._queued:
-            row.step = cursor.text(has_position=text is not None)
+        for row, message in self._queued:
+            row.step = StepCursor(text is not None, message).text()
         self._loaded.row.saga_step = position.current
         return None if position.steps else Ending(SagaStatus.COMPLETED)
 
@@ -76,12 +77,22 @@ class Advance:
         return {}
 
     def _reach(self, step: Step) -> Mark | None:
+        if step.when is not None:
+            self._show_as_stored()
         try:
             is_wanted = step.when is None or bool(step.when(self._loaded.state))
         except Exception:
             # It fails again in a delivery of its own. Here it would undo the step before, which may be an outside call.
             return self._queue(step.name, "when")
         return self._begin(step, has_slept=False) if is_wanted else None
+
+    def _show_as_stored(self) -> None:
+        """A condition must see server defaults, computed columns and rows that were added beside a relationship."""
+        loaded, session = self._loaded, self._call.delivery.unit.session
+        if loaded.state is loaded.row and not self._is_as_stored:
+            session.flush()
+            session.refresh(loaded.row)
+        self._is_as_stored = True
 
     def _begin(self, step: Step, *, has_slept: bool) -> Mark:
         if step.after and not has_slept:
@@ -94,14 +105,21 @@ class Advance:
 
     def _queue(self, name: str, action: StepAction, *, delay: float = 0.0, message: Envelope | None = None) -> Mark:
         row = self._add_row(name, action, delay, message)
-        self._queued.append((row, StepCursor(message=message.type if message else None)))
+        self._queued.append((row, message.type if message else None))
         return Mark.QUEUED
 
     def _add_row(self, name: str, action: StepAction, delay: float, message: Envelope | None) -> QueuedMessage:
         delivery, saga_id = self._call.delivery, self._loaded.saga_id
         cause, key, trace = delivery.envelope, saga_id_parts(saga_id)[2], telemetry.with_trace(None)
-        kind = type_of(FlowStep(name, action))
-        envelope = Envelope(new_id(), kind, b"{}", 1, "relayer", key, cause.id, cause.tenant, trace)
+        fields: dict[str, Any] = {
+            "id": new_id(),
+            "type": type_of(name, action),
+            "body": b"{}",
+            "version": 1,
+            "source": "relayer",
+        }
+        fields |= {"correlation_id": key, "causation_id": cause.id, "tenant": cause.tenant}
+        envelope = stored_envelope(fields, trace)  # each part has been checked
         if message:
             headers = {**message.headers, **(trace or {})}
             envelope = replace(envelope, body=message.body, version=message.version, headers=headers)

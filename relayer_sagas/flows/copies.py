@@ -1,6 +1,9 @@
 """The copy of a state that an outside step works on, and how its changes join those that others made meanwhile."""
 
 from collections.abc import Iterable
+from copy import deepcopy
+from decimal import Decimal
+from enum import Enum
 from typing import Any
 
 from sqlalchemy import Column
@@ -10,7 +13,6 @@ from sqlalchemy.orm.attributes import flag_modified, instance_state
 from relayer_sagas.base.errors import DeliveryError
 from relayer_sagas.delivery.conflicts import ConflictError
 from relayer_sagas.delivery.delivery import Delivery
-from relayer_sagas.sagas.edits import Snapshot
 from relayer_sagas.sagas.repository import StateRepository
 from relayer_sagas.sagas.stores import DocumentStore
 from relayer_sagas.sagas.tracking import Loaded
@@ -61,7 +63,7 @@ class RowCopy:
         names = {each.key for each in instance.mapper.column_attrs if isinstance(each.columns[0], Column)}
         if (unloaded := instance.unloaded & names) and instance.session:
             instance.session.refresh(row, list(unloaded))
-        self._before = {name: Snapshot.of(store, name, getattr(row, name)) for name in names}
+        self._before = {name: deepcopy(getattr(row, name)) for name in names}
         self._key = store.key_values(row)
 
     def lend(self, delivery: Delivery) -> None:
@@ -71,7 +73,7 @@ class RowCopy:
         """In the delivery's transaction. None if the saga is gone."""
         repository, row, unit = self._repository, self.state, delivery.unit
         store, session, values = repository.store, unit.session, row.__dict__
-        changed = [name for name, before in self._before.items() if name in values and before.differs(values[name])]
+        changed = [name for name, before in self._before.items() if name in values and _differ(before, values[name])]
         if {*_LIBRARY_COLUMNS, store.version_attribute}.intersection(changed) or store.key_values(row) != self._key:
             raise DeliveryError(
                 f"The step assigned {store.cls.__name__}'s primary key or one of its saga_ columns. "
@@ -83,8 +85,11 @@ class RowCopy:
             if (theirs := states.load(beside, repository.mapper, identity)) is None:
                 session.expunge(row)
                 return None
-            _refuse_overlap(delivery, (name for name in changed if self._before[name].differs(getattr(theirs, name))))
-            session.refresh(row, [name for name in self._before if name not in changed])
+            if getattr(theirs, store.version_attribute) != self._before[store.version_attribute]:
+                _refuse_overlap(
+                    delivery, (name for name in changed if _differ(self._before[name], getattr(theirs, name)))
+                )
+                session.refresh(row, [name for name in self._before if name not in changed])
         for name in changed:
             if name in store.mutable_attributes:
                 flag_modified(row, name)
@@ -100,9 +105,21 @@ def _fields(document: Any) -> dict[str, Any]:
     return {**vars(document), **(document.model_extra or {})}
 
 
-def _differ(one: object, other: object) -> bool:
-    """`==` alone takes 1 for True and no NaN for itself; `repr` alone misses a field that it leaves out."""
-    return repr(one) != repr(other) or (one != other and "nan" not in repr(one).lower())
+def _differ(one: Any, other: Any) -> bool:
+    """By what they hold: `==` takes 1 for True, and neither NaN nor most objects for their own copies."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() != other.keys() or any(_differ(one[name], other[name]) for name in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) != len(other) or any(map(_differ, one, other))
+    if isinstance(one, set | frozenset) and isinstance(other, set | frozenset):
+        return one != other
+    if type(one) is not type(other):
+        return True
+    if isinstance(one, float | Decimal):
+        return repr(one) != repr(other)
+    if one is not other and not any("__eq__" in vars(cls) for cls in type(one).__mro__[:-1]):
+        return isinstance(one, Enum) or _differ(one.__getstate__(), other.__getstate__())
+    return (one == other) is not True  # an array's comparison is no bool
 
 
 def _refuse_overlap(delivery: Delivery, names: Iterable[str]) -> None:

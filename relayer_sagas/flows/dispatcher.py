@@ -1,5 +1,7 @@
 """Handing a flow its messages, and the rows that it sent to itself."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 from relayer_sagas.base.errors import DeliveryError, UnknownMessageError
@@ -9,6 +11,7 @@ from relayer_sagas.delivery import telemetry
 from relayer_sagas.delivery.consumer import Binding, unknown_step
 from relayer_sagas.delivery.delivery import Delivery
 from relayer_sagas.delivery.dispatch import ensure_admitted
+from relayer_sagas.delivery.effects import Effect
 from relayer_sagas.delivery.failure.policy import Verdict
 from relayer_sagas.delivery.failure.text import summary
 from relayer_sagas.flows.advance import Advance
@@ -16,6 +19,7 @@ from relayer_sagas.flows.copies import copy_of
 from relayer_sagas.flows.definition import FlowDefinition
 from relayer_sagas.flows.position import Mark, Position, StepCursor
 from relayer_sagas.flows.steps import Step
+from relayer_sagas.messages.envelope import new_id
 from relayer_sagas.messages.steps import STEP_ACTIONS, FlowStep, kind_of, step_in
 from relayer_sagas.sagas.call import Ending, SagaCall
 from relayer_sagas.sagas.compensation import UndoCursor
@@ -26,9 +30,14 @@ from relayer_sagas.sagas.records import Role
 from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sagas.tracking import Loaded
 from relayer_sagas.storage.queue import outbox
+from relayer_sagas.storage.records import Link, QueuedMessage
 from relayer_sagas.storage.state import progress
 
 _RUN_METHODS = ("step", "timeout", "undo")
+_UNSEEN = (
+    "The state was not found for a step with transaction=False, which loads it in a session of its own. "
+    "A filter there can go by session.info or by context variables."
+)
 
 
 class FlowDispatcher(BaseDispatcher):
@@ -39,8 +48,9 @@ class FlowDispatcher(BaseDispatcher):
         found = []
         for step in self.definition.order:
             for action in STEP_ACTIONS:
-                binding = Binding(kind_of(FlowStep(step.name, action)), stateful=self, saga=self, is_internal=True)
-                binding.read, binding.reject = _step_of, self.reject
+                named = FlowStep(step.name, action)
+                binding = Binding(kind_of(named), stateful=self, saga=self, is_internal=True)
+                binding.read, binding.reject = _always(named), self.reject
                 binding.delays = step.delays if action in ("step", "timeout") else None
                 (binding.outside if step.is_outside and action in _RUN_METHODS else binding.dispatchers).append(self)
                 found.append(binding)
@@ -63,7 +73,9 @@ class FlowDispatcher(BaseDispatcher):
 
     def after_failed_step(self, delivery: Delivery, verdict: Verdict) -> Verdict:
         """A step that is given up rejects its flow, and one that fails after the rejection is not tried again."""
-        row, name = delivery.row, _step_of(delivery).name
+        if isinstance(verdict.error, Early):
+            return self._hold(delivery, verdict, verdict.error)
+        row, name = delivery.row, cast(FlowStep, step_in(delivery.envelope.type)).name
         with SagaCall(self, delivery) as call:
             loaded = self.find_by_id(delivery, row.saga_id or "", lock=True)
             if loaded is None:
@@ -81,7 +93,25 @@ class FlowDispatcher(BaseDispatcher):
                 self._conclude_ended(call, loaded, Role.STEP, outcome, name)
         return Verdict(Outcome.REJECTED if is_active else Outcome.DISCARDED, verdict.error)
 
+    def record(
+        self,
+        delivery: Delivery,
+        loaded: Loaded,
+        role: Role,
+        outcome: Outcome,
+        effects: Sequence[Effect],
+        reason: str | None = None,
+        step: str | None = None,
+    ) -> None:
+        """A message's entry that has a step, even an empty one, is never compensated."""
+        super().record(delivery, loaded, role, outcome, effects, reason, step or "")
+
     # Messages
+
+    def _hold(self, delivery: Delivery, verdict: Verdict, early: Early) -> Verdict:
+        """A change while the message was claimed has not woken it."""
+        loaded = self.find_by_id(delivery, delivery.row.saga_id or "", lock=True)
+        return verdict if loaded and loaded.expected == early.version else replace(verdict, at=delivery.unit.now)
 
     def _may_create(self, delivery: Delivery) -> bool:
         return delivery.envelope.type in self.definition.starts
@@ -104,8 +134,9 @@ class FlowDispatcher(BaseDispatcher):
             if status != SagaStatus.COMPLETED and not flow.expects_late and any(flow.steps[s.name] for s in awaiting):
                 self._refuse_late(delivery)
             return self._arrive_late(call, loaded)
+        early = Early(loaded.expected, loaded.row.saga_updated_at)
         if stands_at is None:
-            delivery.unit.fail(Early())
+            delivery.unit.fail(early)
         position = self._position(delivery, loaded, stands_at)
         if step := next((each for each in awaiting if position.steps.get(each.name) is Mark.WAITING), None):
             return self._receive(call, loaded, step, position)
@@ -113,7 +144,7 @@ class FlowDispatcher(BaseDispatcher):
             raise unknown_step(delivery.row.consumer, gone)
         last = max(flow.named[name].index for name in position.steps)
         if any(each.index > last or position.steps.get(each.name) is Mark.QUEUED for each in awaiting):
-            delivery.unit.fail(Early())
+            delivery.unit.fail(early)
         self._call_active(call, loaded, flow.on_late, delivery.message)
         self._conclude(call, loaded, Role.MESSAGE, Outcome.LATE, call.ending)
         delivery.outcome = Outcome.LATE
@@ -125,7 +156,7 @@ class FlowDispatcher(BaseDispatcher):
         if step.is_outside:
             advance.queue(step, "step", delivery.envelope)
             return self._conclude(call, loaded, Role.MESSAGE, Outcome.APPLIED, advance.finish(), step.name)
-        delivery.row.delays = step.delays
+        delivery.row.delays, delivery.row.forestalls = step.delays, step.name
         self._prepare_step(call)
         self._call_active(call, loaded, cast(Method, self.definition.method(step, "step")), delivery.message)
         self._end_step(call, loaded, step, advance)
@@ -163,7 +194,7 @@ class FlowDispatcher(BaseDispatcher):
             if not step.is_outside:
                 self._call_active(call, loaded, method, *arguments)
             elif not has_run:
-                delivery.unit.fail(DeliveryError("The flow was not active a moment ago, and now is."))
+                delivery.unit.fail(DeliveryError(_UNSEEN))
             self._end_step(call, loaded, step, advance)
         elif action == "timeout":
             self._give_up_waiting(call, loaded, step)
@@ -182,7 +213,10 @@ class FlowDispatcher(BaseDispatcher):
         if has_run:
             outcome = Outcome.REJECTED if _rejection(call) else Outcome.APPLIED
         else:
-            outcome = Outcome.UNKNOWN if StepCursor.of(call.delivery.row).is_attempted else Outcome.DISCARDED
+            cursor = StepCursor.of(call.delivery.row)
+            outcome = Outcome.UNKNOWN if cursor.is_attempted else Outcome.DISCARDED
+            if cursor.message and not cursor.is_attempted:
+                _deliver_late(call.delivery, cursor.message)
             call.delivery.outcome = Outcome.LATE
         self._conclude_ended(call, loaded, Role.STEP, outcome, step.name)
 
@@ -249,8 +283,8 @@ class FlowDispatcher(BaseDispatcher):
             if found is None or found.saga_status != status:
                 return False, None
             copy = copy_of(self, found, saga_id)
-            if row.step is not None and not (cursor := StepCursor.of(row)).is_attempted:
-                outbox.mark_step(tables, connection, row, cursor.text(is_attempted=True))
+            if row.step is not None:  # each time, since an earlier mark may be only in memory
+                outbox.mark_step(tables, connection, row, StepCursor.of(row)._replace(is_attempted=True).text())
         copy.lend(delivery)
         call.attend(saga_id)
         call.is_active = status is SagaStatus.ACTIVE
@@ -275,8 +309,15 @@ class FlowDispatcher(BaseDispatcher):
         return Position.of(found.position if found else None, step)
 
 
-def _step_of(delivery: Delivery) -> FlowStep:
-    return cast(FlowStep, step_in(delivery.row.envelope.type))
+def _deliver_late(delivery: Delivery, type: str) -> None:
+    """The message that a step's row holds, when that step will never start. It may report work that must be undone."""
+    row = delivery.row
+    envelope = replace(row.envelope, id=new_id(), type=type)
+    delivery.add([QueuedMessage(envelope, row.consumer, row.key, row.saga_id, link=Link.REPLY.value)])
+
+
+def _always(step: FlowStep) -> Callable[[Delivery], FlowStep]:
+    return lambda delivery: step
 
 
 def _rejection(call: SagaCall) -> Ending | None:

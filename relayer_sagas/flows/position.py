@@ -5,8 +5,10 @@ side by side, has its `Position` stored as well.
 """
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
+from functools import lru_cache
+from typing import NamedTuple
 
 from relayer_sagas.storage.records import QueuedMessage
 
@@ -44,8 +46,7 @@ class Position:
         return json.dumps({"steps": list(self.steps.items()), "next": self.next, "completes": self.completes})
 
 
-@dataclass(frozen=True)
-class StepCursor:
+class StepCursor(NamedTuple):
     """The `step` column of a step's row."""
 
     has_position: bool = False
@@ -54,7 +55,17 @@ class StepCursor:
 
     @classmethod
     def of(cls, row: QueuedMessage) -> "StepCursor":
-        return cls(**json.loads(row.step or "{}"))
+        return _read(row.step or "{}")
 
-    def text(self, **changes: bool) -> str:
-        return json.dumps({name: value for name, value in vars(replace(self, **changes)).items() if value})  # type: ignore[arg-type]
+    def text(self) -> str:
+        return _write(self)
+
+
+@lru_cache(maxsize=256)
+def _read(text: str) -> StepCursor:
+    return StepCursor(**json.loads(text))
+
+
+@lru_cache(maxsize=256)
+def _write(cursor: StepCursor) -> str:
+    return json.dumps({name: value for name, value in cursor._asdict().items() if value})

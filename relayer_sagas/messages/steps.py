@@ -21,12 +21,12 @@ class FlowStep:
     action: StepAction = "step"
 
 
-def type_of(step: FlowStep) -> str:
-    return f"{step.action}:{step.name}"
+def type_of(name: str, action: StepAction = "step") -> str:
+    return f"{action}:{name}"
 
 
 def kind_of(step: FlowStep) -> MessageType:
-    return MessageType(type_of(step), 1, FlowStep, ())
+    return MessageType(type_of(step.name, step.action), 1, FlowStep, ())
 
 
 def step_in(type: str) -> FlowStep | None:

@@ -18,7 +18,7 @@ from relayer_sagas.base.errors import (
 from relayer_sagas.flows.definition import FlowDefinition
 from relayer_sagas.flows.position import Mark, Position
 from relayer_sagas.messages.envelope import Envelope
-from relayer_sagas.messages.steps import FlowStep, type_of
+from relayer_sagas.messages.steps import type_of
 from relayer_sagas.operations.records import CheckReport, Finding, Progress
 from relayer_sagas.operations.sagas import stores_of
 from relayer_sagas.sagas.compensation import undoing
@@ -193,7 +193,7 @@ class Check:
                         f"{flow.name} stands at the step {name!r}, {what}. Keep that step until no flow needs it; "
                         f"if it was renamed, write @step(name={name!r})."
                     )
-                    row = QueuedMessage(Envelope("unused", type_of(FlowStep(name)), b""), "")
+                    row = QueuedMessage(Envelope("unused", type_of(name), b""), "")
                     self._note("flow", store.name, row, f"key {saga_id_parts(saga_id)[2]}", error)
 
     def _check_history(self, store: StateStore, saga_ids: Sequence[str]) -> None:

@@ -15,7 +15,7 @@ from relayer_sagas.delivery.failure.policy import Verdict
 from relayer_sagas.delivery.unit_of_work import UnitOfWork
 from relayer_sagas.messages.declare import message, message_type
 from relayer_sagas.messages.envelope import Envelope, new_id
-from relayer_sagas.messages.steps import FlowStep, step_in, type_of
+from relayer_sagas.messages.steps import step_in, type_of
 from relayer_sagas.sagas.call import REJECTED_TYPE, SagaCall
 from relayer_sagas.sagas.catalog import SagaCatalog
 from relayer_sagas.sagas.definition import Method
@@ -86,7 +86,7 @@ def undoing(entry: Entry) -> Envelope:
     """What is delivered to undo it."""
     if entry.role != Role.STEP:
         return entry.envelope
-    return replace(entry.envelope, type=type_of(FlowStep(entry.step or "", "undo")), body=b"{}", version=1)
+    return replace(entry.envelope, type=type_of(entry.step or "", "undo"), body=b"{}", version=1)
 
 
 class Compensator(StateRepository):

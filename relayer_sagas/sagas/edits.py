@@ -11,22 +11,9 @@ from sqlalchemy.orm.base import NO_VALUE
 from relayer_sagas.sagas.stores import StateStore
 
 
-class Snapshot(NamedTuple):
-    """Of one attribute's value."""
-
+class _Snapshot(NamedTuple):
     text: str  # repr tells 1 from True, as == does not
-    copy: object  # None for plain values and JSON; a custom type's objects may not show their contents in their repr
-
-    @classmethod
-    def of(cls, store: StateStore, name: str, value: object) -> "Snapshot":
-        is_plain = name in store.json_attributes or name not in store.mutable_attributes
-        return cls(repr(value), None if is_plain else deepcopy(value))
-
-    def differs(self, value: object) -> bool:
-        copy = self.copy
-        if copy is not None and type(value).__eq__ is object.__eq__ and hasattr(value, "__dict__"):
-            return type(copy) is not type(value) or vars(copy) != vars(value)  # its repr may be only its address
-        return repr(value) != self.text or (copy is not None and copy != value)
+    copy: object  # None for plain JSON; a custom type's objects may not show their contents in their repr
 
 
 class Edits:
@@ -34,14 +21,15 @@ class Edits:
 
     def __init__(self, store: StateStore, row: Any) -> None:
         self._store, self._row = store, row
-        self._snapshots: dict[str, Snapshot] = {}
+        self._snapshots: dict[str, _Snapshot] = {}
         self.remember()
 
     def remember(self, names: Collection[str] | None = None) -> None:
         """These attributes, or all, now hold what the database does."""
         for name, value in self._values():
             if names is None or name in names:
-                self._snapshots[name] = Snapshot.of(self._store, name, value)
+                copy = None if name in self._store.json_attributes else deepcopy(value)
+                self._snapshots[name] = _Snapshot(repr(value), copy)
 
     def find(self) -> list[str]:
         instance, edited = instance_state(self._row), []
@@ -52,7 +40,7 @@ class Edits:
             value = instance.committed_state.get(name, current)
             if value is None or value is NO_VALUE:
                 continue
-            if name not in self._snapshots or self._snapshots[name].differs(value):
+            if name not in self._snapshots or _differs(value, self._snapshots[name]):
                 edited.append(name)
         return edited
 
@@ -61,6 +49,13 @@ class Edits:
         for name in self._store.mutable_attributes:
             if (value := values.get(name)) is not None and (name not in custom or _is_container(value)):
                 yield name, value
+
+
+def _differs(value: object, snapshot: _Snapshot) -> bool:
+    copy = snapshot.copy
+    if copy is not None and type(value).__eq__ is object.__eq__ and hasattr(value, "__dict__"):
+        return type(copy) is not type(value) or vars(copy) != vars(value)  # its repr may be only its address
+    return repr(value) != snapshot.text or (copy is not None and copy != value)
 
 
 def _is_container(value: object) -> bool:

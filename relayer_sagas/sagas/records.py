@@ -79,5 +79,5 @@ def typed_entry(entry: Entry, decode: Callable[[Envelope], Any]) -> HistoryEntry
         sent=tuple(Sent(*pair) for pair in entry.sent),
         time=entry.recorded_at,
         _decode=decode,
-        step=entry.step,
+        step=entry.step or None,
     )

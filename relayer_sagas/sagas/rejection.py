@@ -84,7 +84,7 @@ class Rejection:
         unstarted, freed = withdrawals.of_sagas(tables, connection, saga_ids, reason, self.now)
         for saga_id, count in unstarted.items():
             progress.change(tables, connection, saga_id, children=-count)
-        return Woken(freed | unfinished.wake_steps(tables, connection, saga_ids, self.now))
+        return Woken(freed | unfinished.wake(tables, connection, saga_ids, self.now))
 
     def _waiting(self, saga_ids: Collection[str]) -> set[str | None]:
         stored = unfinished.waiting(self._tables, self.connection, saga_ids)

@@ -70,6 +70,7 @@ class QueuedMessage:
     has_body: bool = True  # if not, its envelope lacks both until `bodies.load`
 
     delays: tuple[float, ...] | None = None  # in place of its consumer's, as its last attempt found
+    forestalls: str | None = None  # a timeout that it came in time for, and which waits for its retry
     raised: BaseException | None = None  # by the function of a flow's step itself, in its last attempt
 
     @property
@@ -218,7 +219,7 @@ def purpose_of(row: Any) -> Purpose:
 
 def holds_saga_up(row: Any) -> bool:
     """Whether its saga could never end if this row simply went away."""
-    return purpose_of(row) in (Purpose.COMPENSATION, Purpose.STEP, Purpose.NOTICE)
+    return row.step is not None or row.undo is not None or row.link == Link.NOTICE
 
 
 def saga_id_of(name: str, tenant: str | None, key: str) -> str:

@@ -47,7 +47,8 @@ class Faults:
         """A test whose fault never struck proves nothing."""
         for fault in self._faults:
             names = " or ".join(
-                type_of(each) if isinstance(each, FlowStep) else each.cls.__name__ for each in fault.targets
+                type_of(each.name, each.action) if isinstance(each, FlowStep) else each.cls.__name__
+                for each in fault.targets
             )
             raise HarnessError(
                 f"A fault for {names} was still waiting to strike {fault.times} more time(s) when the test ended. "

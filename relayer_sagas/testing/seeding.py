@@ -66,7 +66,9 @@ def seed(
             raise HarnessError(f"No saga of {store.cls.__name__} handles {type(message).__name__}.")
 
         def own_row(named: FlowStep) -> tuple[Envelope, str]:
-            envelope = Envelope(new_id(), type_of(named), b"{}", correlation_id=correlation_id, tenant=tenant)
+            envelope = Envelope(
+                new_id(), type_of(named.name, named.action), b"{}", correlation_id=correlation_id, tenant=tenant
+            )
             return envelope, sandbox.wiring.catalog.parent_consumer(store, "")
 
         for each in history:

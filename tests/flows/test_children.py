@@ -8,6 +8,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 
 from relayer_sagas import Action, ChildEnded, EnvelopeHook, Flow, FlowState, Saga, SagaState, SagaStatus, message, step
 from tests.flows.travel import (
+    DAY,
     Base,
     Cancelled,
     Mail,
@@ -305,3 +306,17 @@ def test_start_needs_exactly_one_saga(app):
     serve(app, Wrong(), lambda it: it.retry([]))
     run(app, Requested())
     assert "exactly one saga or flow" in app.dead_letters.find()[0].error
+
+
+@pytest.mark.parametrize(
+    "fail", [lambda ctx: ctx.dead_letter("no"), lambda ctx: ctx.retry(DAY)], ids=["dead", "retrying"]
+)
+def test_a_notice_that_has_failed_does_not_hold_up_its_parents_compensation(app, fail):
+    class Failing(Touring):
+        def transition(self, tour, message, ctx):
+            fail(ctx) if isinstance(message, ChildEnded) else super().transition(tour, message, ctx)
+
+    family(app, Failing())
+    run(app, Requested(), LegConfirmed(2))
+    run(app, Cancelled())
+    assert (app.sagas.get(Tour, 1).saga_status, app.dead_letters.find()) == ("rejected", [])

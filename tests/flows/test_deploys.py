@@ -2,10 +2,10 @@
 
 import pytest
 
-from relayer_sagas import Action, step
+from relayer_sagas import Action, Flow, step
 from relayer_sagas.operations import Operations
 from tests.delivery.shop import make_due
-from tests.flows.travel import Approved, Approving, Booking, Requested, Trip, TripFlow, run, serve, standing
+from tests.flows.travel import Approved, Approving, Booking, Cancelled, Requested, Trip, TripFlow, run, serve, standing
 from tests.support.apps import Apps
 
 
@@ -89,3 +89,22 @@ def test_check_names_a_flow_that_waits_at_a_step_that_no_longer_does(deploy):
 
     run(deploy(Approving())[0], Requested())
     assert findings(deploy(Impatient())[0]) == {("flow", "step:approval", "key 1")}
+
+
+def test_a_flow_is_undone_after_its_starting_message_was_replaced(deploy):
+    class Restarted(Flow[Trip, Cancelled]):
+        def create(self, message, ctx):
+            return Trip(id=message.trip_id)
+
+        @step
+        def quote(self, trip, ctx):
+            pass
+
+        @step(on=Approved)
+        def approval(self, trip, message, ctx):
+            pass
+
+    run(deploy(Approving())[0], Requested())
+    app, _ = deploy(Restarted())
+    app.sagas.reject(Trip, 1, "cancelled")
+    assert (findings(app), run(app).saga_status) == (set(), "rejected")

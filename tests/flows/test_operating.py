@@ -7,9 +7,12 @@ import pytest
 
 from relayer_sagas import step
 from relayer_sagas.operations import Operations
+from tests.cli.conftest import cli  # noqa: F401
+from tests.console.visitor import Visitor
+from tests.delivery.test_telemetry import sdk  # noqa: F401
 from tests.flows.test_children import LegConfirmed, Legs, Parent, family
 from tests.flows.test_steps import Together
-from tests.flows.travel import Approved, Approving, Refused, Requested, Trip, run, serve
+from tests.flows.travel import Approved, Approving, Booking, Refused, Requested, Trip, run, serve
 from tests.support.apps import SyncApp
 
 
@@ -72,3 +75,37 @@ def test_the_diagram_comes_from_the_declaration_with_counts(app):
         "rejected": 1,
     }
     assert all("approval" in text for text in (graph.mermaid(), graph.dot(), graph.svg()))
+
+
+def test_the_commands_and_the_console_name_the_steps_as_text(app, cli):  # noqa: F811
+    class Odd(Booking):
+        @step(transaction=False, name="<b>hotel</b>")
+        def hotel(self, trip, ctx):
+            raise OSError
+
+    serve(app, Odd())
+    run(app, Requested(1), Requested(2))
+    app.sagas.reject(Trip, 1, "cancelled")
+    run(app)
+    cli.module.app = app
+    shown = " ".join(cli("sagas", "show", "trips", 1).split())
+    for words in ("rejected at <b>hotel</b>", "step flight applied", "step <b>hotel</b> unknown", "undo flight"):
+        assert words in shown
+    assert "The step '<b>hotel</b>' failed" in cli("sagas", "show", "trips", 2)
+    assert "undo invoice" in cli("diagram", "--declared")
+    cli("check")
+    with Visitor(app) as visitor:
+        for path, query in (("/saga", {"key": 1}), ("/sagas", {}), ("/diagram", {})):
+            page = visitor.open(path, name="trips", **query).text
+            assert "&lt;b&gt;hotel" in page and "<b>hotel" not in page
+        assert "step flight" in visitor.open("/saga", name="trips", key=1).text
+
+
+def test_a_flows_spans_name_its_steps_and_share_a_trace(app, sdk):  # noqa: F811
+    serve(app, Approving())
+    with sdk.span("request"):
+        run(app, Requested())
+        run(app, Refused())
+    spans = sdk.spans("process")
+    assert [span.attributes.get("relayer.step") for span in spans] == [None, "quote", "approval", "quote", None]
+    assert len({span.context.trace_id for span in spans}) == 1

@@ -9,6 +9,7 @@ from sqlalchemy import String, update
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from relayer_sagas import (
+    Envelope,
     EnvelopeHook,
     Flow,
     FlowState,
@@ -39,7 +40,8 @@ from tests.flows.travel import (
     standing,
     story,
 )
-from tests.support.apps import Barrier, blocking
+from tests.sagas.trips import Clock
+from tests.support.apps import Barrier, Event, blocking
 
 
 def test_steps_run_in_order_each_as_a_delivery_and_a_repeated_start_changes_nothing(app):
@@ -397,3 +399,41 @@ def test_the_state_combines_with_the_tenant_and_xmin_mixins(postgres_app):
     for tenant in "ab":
         run(app, Requested(), tenant=tenant)
     assert [app.sagas.get(Job, 1, tenant=tenant).done for tenant in "ab"] == ["a", "b undone for b"]
+
+
+def test_a_message_that_came_in_time_is_not_timed_out_while_it_is_retried(app, clock):
+    flow = serve(app, Approving(approval=[OSError()]), lambda it: it.retry([4 * DAY]))
+    run(app, Requested(), Approved())
+    for days in (3, 1):
+        clock.advance(app, days * DAY)
+    assert (standing(app), flow.calls) == (("completed", None), ["quote", "approval", "approval", "confirm"])
+
+
+def test_an_early_message_is_not_left_asleep_by_a_step_that_ends_as_it_is_held(postgres_apps):
+    app, other, is_early = postgres_apps(), postgres_apps(), Event()
+
+    class Holding(EnvelopeHook):
+        def abandon_scope(self, envelope, ctx):
+            if not is_early.is_set():
+                is_early.set()
+                blocking(other.run_until_idle)
+
+    clock = Clock()
+    pipeline = clock.drive(app).consumer("trips").saga(Approving()).hook(Holding()).build()
+    serve(clock.drive(other), Approving())
+    assert [pipeline.deliver(Envelope.of(each)) for each in (Requested(), Approved())] == ["applied", "postponed"]
+    assert (standing(app), run(app).is_completed) == (("active", "approval"), True)
+
+
+def test_a_message_whose_outside_step_never_starts_is_late(app):
+    class Paying(TripFlow):
+        @step(on=Approved, transaction=False)
+        def payment(self, trip, message, ctx):
+            self.do("payment", trip, ctx)
+
+        def on_late(self, trip, message, ctx):
+            self.do(f"refund {message.by}", trip, ctx)
+
+    flow = serve(app, Paying(), lambda it: it.saga(Cancelling()))
+    run(app, Requested(), Approved(by="bo"), Cancelled())
+    assert sorted(flow.calls) == ["on_rejected", "refund bo"]

@@ -1,8 +1,10 @@
 """Which runs are undone after a rejection, and when."""
 
 import pytest
+from sqlalchemy.orm.exc import StaleDataError
 
 from relayer_sagas import Action, step
+from relayer_sagas.storage.queue import outbox
 from tests.flows.travel import (
     DAY,
     HOUR,
@@ -200,3 +202,19 @@ def test_discarding_a_steps_dead_letter_rejects_the_flow(app):
     app.dead_letters.discard(app.dead_letters.find()[0].id)
     run(app)
     assert (flow.calls[2:], "discarded" in flow.reason) == (["undo hotel?", "undo flight", "on_rejected"], True)
+
+
+def test_an_attempt_is_on_record_even_if_the_first_try_to_record_it_was_rolled_back(app, clock, monkeypatch):
+    mark_step, failures = outbox.mark_step, [StaleDataError()]
+
+    def failing_once(*arguments):
+        mark_step(*arguments)
+        if failures:
+            raise failures.pop()
+
+    monkeypatch.setattr(outbox, "mark_step", failing_once)
+    flow = serve(app, Booking(flight=OSError()))
+    run(app, Requested())
+    app.sagas.reject(Trip, 1, "cancelled")
+    run(app)
+    assert flow.calls == ["flight", "undo flight?", "on_rejected"]

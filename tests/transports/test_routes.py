@@ -3,14 +3,17 @@
 import contextvars
 import json
 import threading
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
 from sqlalchemy.orm import Session
 
-from relayer_sagas import ConfigurationError, EnvelopeHook, HookFailure, Relayer
+from relayer_sagas import ConfigurationError, Envelope, EnvelopeHook, HookFailure, Relayer, Saga
 from relayer_sagas.transports import read_cloudevent
 from relayer_sagas.transports.nats import Nats
+from tests.flows import travel
+from tests.support.apps import SyncApp
 from tests.support.processes import wait_until
 from tests.transports.apps import Cancel, Reserve
 from tests.transports.links import declared, reading, stays_quiet, take
@@ -264,3 +267,29 @@ def test_a_mistaken_route_is_refused_with_its_fix():
     ]:
         with pytest.raises(ConfigurationError, match=fix):
             app.route(*arguments, **options)
+
+
+def test_a_withdrawn_command_is_not_published_even_if_it_was_claimed(url, nats):
+    class Ordering(Saga[travel.Trip, travel.Requested]):
+        def create(self, message, ctx):
+            return travel.Trip(id=message.trip_id)
+
+        def transition(self, trip, message, ctx):
+            ctx.send(Reserve(trip.id), cancel_on_reject=True)
+            ctx.send(Cancel(trip.id))
+
+    queue, outbox = run(declared(nats)), travel.TABLES.outbox
+    with closing(SyncApp(url)) as app:
+        routed(None, queue, app)
+        trips = app.consumer("trips").saga(Ordering()).build()
+        app.create(travel.Base.metadata)
+        for key in (1, 2, 3):
+            trips.deliver(Envelope.of(travel.Requested(key)))
+        is_claimed = (outbox.c.key == "2", outbox.c.type == "stock.reserve")
+        app.execute(outbox.update().where(*is_claimed).values(claim=1, claimed_until=outbox.c.created_at))
+        for key in (1, 2):
+            app.sagas.reject(travel.Trip, key, "cancelled")
+        app.run_until_idle()
+        assert [travel.story(app, key).count("withdrawal stock.reserve discarded") for key in (1, 2, 3)] == [1, 1, 0]
+    seen = published(queue, 4, and_no_more=True)
+    assert sorted(seen) == [("cancel", 1), ("cancel", 2), ("cancel", 3), ("reserve", 3)]

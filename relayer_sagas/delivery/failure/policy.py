@@ -62,9 +62,9 @@ class FailurePolicy:
             case interruptions.Retry():
                 return self._retry(_given_up(summary(error), error), row, now, error.after)
             case interruptions.Early():
-                wait = min(
-                    max((now - (row.held_since or now)).total_seconds(), _RECHECK_SECONDS[0]), self.longest_early_wait
-                )
+                # A flow that has just moved may move again as this is recorded, and miss it.
+                quiet = (now - max(row.held_since or now, error.changed_at)).total_seconds()
+                wait = min(max(quiet, _RECHECK_SECONDS[0]), self.longest_early_wait)
                 return Verdict(Outcome.POSTPONED, error, now + timedelta(seconds=wait))
             case UnknownStepError():
                 retried = self._retry(error, row, now, None)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 
 from sqlalchemy import Connection
@@ -16,10 +16,12 @@ from relayer_sagas.delivery.failure.text import for_log, report, summary
 from relayer_sagas.storage.dialect import Dialect
 from relayer_sagas.storage.queue import dead_letters, outbox
 from relayer_sagas.storage.records import QueuedMessage, storable
+from relayer_sagas.storage.state import timeouts
 
 logger = logging.getLogger("relayer_sagas")
 
 _LONGEST_NAME = 100  # it is part of an index
+_HEAD_START = timedelta(seconds=5)
 
 
 def record(dialect: Dialect, connection: Connection, row: QueuedMessage, verdict: Verdict, now: datetime) -> bool:
@@ -27,6 +29,8 @@ def record(dialect: Dialect, connection: Connection, row: QueuedMessage, verdict
     tables, error = dialect.tables, verdict.error
     if verdict.at and verdict.outcome is Outcome.RETRYING:
         _write_texts(connection, partial(outbox.retry, tables, connection, row, verdict.at), summary(error))
+        if row.forestalls is not None:
+            timeouts.put_off(tables, connection, row.saga_id or "", row.forestalls, verdict.at + _HEAD_START)
         return False
     if verdict.outcome is Outcome.DEAD_LETTERED:
         name = storable(type(error).__name__, _LONGEST_NAME)

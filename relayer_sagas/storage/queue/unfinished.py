@@ -3,11 +3,13 @@
 from collections.abc import Collection
 from datetime import datetime
 from functools import cache
+from typing import Any
 
-from sqlalchemy import CompoundSelect, Connection, Select, Table, bindparam, select, union, update
+from sqlalchemy import ColumnElement, CompoundSelect, Connection, Table, and_, bindparam, select, union, update
+from sqlalchemy import Row as Record
 
 from relayer_sagas.storage.queue import dead_letters
-from relayer_sagas.storage.records import WITHDRAWABLE
+from relayer_sagas.storage.records import WITHDRAWABLE, Link
 from relayer_sagas.storage.tables import Tables
 
 
@@ -21,20 +23,25 @@ def waiting(tables: Tables, connection: Connection, saga_ids: Collection[str]) -
     return set(connection.scalars(_query(tables, False), {"sagas": list(saga_ids)}))
 
 
-def wake_steps(tables: Tables, connection: Connection, saga_ids: Collection[str], now: datetime) -> set[str]:
-    """Make their steps due, whether asleep, retrying or dead, and return the consumers.
+def wake(tables: Tables, connection: Connection, saga_ids: Collection[str], now: datetime) -> set[str]:
+    """Make their steps and their children's notices due, whether asleep, retrying or dead. Returns the consumers.
 
     A locked row is being delivered, failed or replayed, and each of those goes on to find the rejection.
     """
-    outbox, dead = tables.outbox, tables.dead_letters
+    outbox, dead, children = tables.outbox, tables.dead_letters, tables.children
+    ended = select(children.c.child).where(children.c.parent.in_(saga_ids), children.c.status.is_not(None))
 
-    def steps(table: Table) -> Select[tuple[int, str]]:
-        query = select(table.c.seq, table.c.consumer).where(table.c.subject.in_(saga_ids), table.c.step.is_not(None))
-        return query.with_for_update(skip_locked=True)
+    def own(table: Table, *where: ColumnElement[bool]) -> list[Record[Any]]:
+        query = select(table.c.seq, table.c.consumer).where(table.c.subject.in_(saga_ids), *where)
+        is_notice = and_(table.c.link.is_not(None), table.c.link == Link.NOTICE.value, table.c.sender.in_(ended))
+        queries = (
+            query.where(each).with_for_update(skip_locked=True) for each in (table.c.step.is_not(None), is_notice)
+        )
+        return [record for each in queries for record in connection.execute(each)]
 
-    if asleep := connection.execute(steps(outbox).where(outbox.c.due_at > now)).all():
+    if asleep := own(outbox, outbox.c.due_at > now):
         connection.execute(update(outbox).where(outbox.c.seq.in_([each.seq for each in asleep])).values(due_at=now))
-    if failed := connection.execute(steps(dead)).all():
+    if failed := own(dead):
         dead_letters.replay(tables, connection, [each.seq for each in failed], now)
     return {each.consumer for each in (*asleep, *failed)}
 

@@ -43,6 +43,7 @@ def undoable(
     """The entries that a compensation undoes. `passed_over` holds pairs of a consumer and a type of message."""
     history = tables.history
     others = (or_(history.c.consumer != consumer, history.c.type != kind) for consumer, kind in passed_over)
-    is_message = and_(history.c.role == "message", history.c.outcome.in_(("applied", "rejected")), *others)
+    is_message = and_(history.c.role == "message", history.c.step.is_(None), *others)
+    is_message &= history.c.outcome.in_(("applied", "rejected"))
     is_step = and_(history.c.role == "step", history.c.outcome.in_(("applied", "unknown")))
     return or_(is_message, and_(is_step, *(history.c.step != name for name in steps_without_undo)))

@@ -1,6 +1,8 @@
 """Which timer of a saga is current. A `WriteSet` records it."""
 
-from sqlalchemy import Connection, select
+from datetime import datetime
+
+from sqlalchemy import Connection, select, update
 
 from relayer_sagas.storage.records import QueuedMessage
 from relayer_sagas.storage.tables import Tables
@@ -10,3 +12,10 @@ def is_current(tables: Tables, connection: Connection, row: QueuedMessage) -> bo
     table = tables.timeouts
     current = select(table.c.message_id).where(table.c.subject == row.saga_id, table.c.name == row.timeout)
     return bool(connection.scalar(current) == row.envelope.id)
+
+
+def put_off(tables: Tables, connection: Connection, saga_id: str, name: str, until: datetime) -> None:
+    outbox = tables.outbox
+    early = select(outbox.c.seq).where(outbox.c.subject == saga_id, outbox.c.timeout == name, outbox.c.due_at < until)
+    for seq in connection.scalars(early.with_for_update(skip_locked=True)).all():
+        connection.execute(update(outbox).where(outbox.c.seq == seq).values(due_at=until))
