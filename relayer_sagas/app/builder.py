@@ -76,7 +76,7 @@ class BaseBuilder(Generic[SagaT, ContextT]):
         return self._set(locking=mode)
 
     def hold_early(self, limit: timedelta = timedelta(days=1), *, then: Action = Action.DEAD_LETTER) -> Self:
-        """Hold a message whose saga is not found until it is. `limit` and `then` also apply to `ctx.postpone()`."""
+        """Hold a message whose saga is not found until it is. `limit` and `then` also bound `postpone` and `defer`."""
         return self._set(holds_early=True, hold_limit=limit, after_hold=then)
 
     def ordered(self) -> Self:
@@ -86,6 +86,18 @@ class BaseBuilder(Generic[SagaT, ContextT]):
     def batch(self, size: int) -> Self:
         """Let up to `size` deliveries share a transaction. When one fails, those before it run again."""
         return self._set(batch_size=size)
+
+    def concurrency_limit(self, n: int, by: Literal["tenant"] | None = None) -> Self:
+        """At most `n` deliveries at once, across all workers; with `by="tenant"`, for each tenant."""
+        return self._add("concurrency_limits", (n, by))
+
+    def rate_limit(self, n: int, per: timedelta, by: Literal["tenant"] | None = None) -> Self:
+        """No window of length `per` holds more than `n` starts, retries included. Several limits all apply."""
+        return self._add("rate_limits", (n, per, by))
+
+    def fair(self, by: Literal["tenant"] = "tenant") -> Self:
+        """Have tenants take turns, so that one's flood delays another by a few messages."""
+        return self._add("fair_by", by)
 
     def history(self, keep: bool = True) -> Self:
         return self._set(keeps_history=keep)

@@ -1,7 +1,7 @@
 """The application object: its database, its consumers and routes, and sending."""
 
 from collections.abc import Callable, Iterable, Mapping
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, tzinfo
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sqlalchemy import URL, Engine
@@ -25,6 +25,7 @@ from relayer_sagas.messages.serializer import Serializer
 from relayer_sagas.messages.upcasting import Upcaster
 from relayer_sagas.sagas.access import Sagas
 from relayer_sagas.sagas.stores import StateStores
+from relayer_sagas.schedules.missed import Missed
 from relayer_sagas.storage import schema
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.slot import ConnectionSlot
@@ -89,11 +90,12 @@ class BaseRelayer(HasWiring):
         headers: Mapping[str, str] | None = None,
         after: timedelta | None = None,
         at: datetime | None = None,
+        priority: int = 0,
     ) -> str:
         """Send a message when, and only if, the session commits. It does no I/O, and returns the message's id.
 
         Messages with the same `id`, `source` and `tenant` apply once. Raises `MessageError` for one that cannot be
-        carried exactly, is too large, or has no consumer or route.
+        carried exactly, is too large, or has no consumer or route. A higher `priority` goes first within a consumer.
         """
         target, environment = sending.sync_session_of(session), self._wiring.environment
         outgoing = environment.router.address(
@@ -106,9 +108,29 @@ class BaseRelayer(HasWiring):
             headers=headers,
             after=after,
             at=at,
+            priority=priority,
         )
         sending.buffer(environment.database, environment.signals, target, outgoing.effects())
         return outgoing.envelope.id
+
+    def schedule(
+        self,
+        name: str,
+        message: object,
+        cron: str | None = None,
+        timezone: str | tzinfo = "UTC",
+        missed: Missed = "latest",
+        *,
+        every: timedelta | None = None,
+    ) -> None:
+        """Have the workers send `message`, or `message(tick)`, once at each tick of `cron`, or once `every` so long.
+
+        After downtime, `missed` sends the "latest" tick, "all" or "none". The name is stored, so keep it stable.
+        """
+        from relayer_sagas.schedules.schedule import schedule_of
+
+        schedule = schedule_of(name, message, cron, every, timezone, missed)
+        self._wiring.scheduler.add(schedule)
 
     def upcast(self, name: str, *, from_version: int = 1) -> Callable[[UpcasterT], UpcasterT]:
         """Mark a `dict -> dict` function that lifts a message's or a document's stored bodies by one version."""

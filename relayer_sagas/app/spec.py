@@ -9,6 +9,7 @@ from relayer_sagas.base.durations import seconds
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.base.outcomes import Action
 from relayer_sagas.base.runtime import Runtime
+from relayer_sagas.delivery import limits
 from relayer_sagas.delivery.consumer import ConsumerSettings
 from relayer_sagas.delivery.failure.policy import FailurePolicy
 from relayer_sagas.delivery.handlers import Handler, require_arguments
@@ -54,6 +55,9 @@ class Draft:
     is_ordered: bool = False
     batch_size: int = 1
     keeps_history: bool = True
+    concurrency_limits: list[Any] = field(default_factory=list)
+    rate_limits: list[Any] = field(default_factory=list)
+    fair_by: list[Any] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,8 @@ def spec_of(draft: Draft, runtime: Runtime) -> ConsumerSpec:
         is_pessimistic=draft.locking == "pessimistic",
         is_ordered=draft.is_ordered,
         batch_size=draft.batch_size,
+        limits=_limits(draft),
+        is_fair=bool(list(map(limits.by_tenant, draft.fair_by))),
     )
     parts = tuple(_part(given, runtime) for given in draft.parts)
     if Action.REJECT in settings.policy.actions and all(isinstance(part, Handler) for part in parts):
@@ -113,6 +119,13 @@ def _check(draft: Draft, runtime: Runtime) -> None:
         for function in functions:
             require_arguments(function, *arguments)
             require_sync(runtime, function)
+
+
+def _limits(draft: Draft) -> tuple[limits.Limit, ...]:
+    """Of two that differ only in their number, the later stands."""
+    given = [limits.concurrency_limit(count, by, repr(draft.name)) for count, by in draft.concurrency_limits]
+    given += [limits.rate_limit(count, per, by, repr(draft.name)) for count, per, by in draft.rate_limits]
+    return tuple({(each.per, each.by_tenant): each for each in given}.values())
 
 
 def _policy(draft: Draft) -> FailurePolicy:

@@ -1,19 +1,22 @@
 """An application's parts, and binding a consumer's spec to them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from relayer_sagas.app.spec import ConsumerSpec
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.base.runtime import name_of
 from relayer_sagas.delivery.consumer import Binding, Consumer
 from relayer_sagas.delivery.environment import Environment
+from relayer_sagas.delivery.gate import Gate
 from relayer_sagas.delivery.handlers import Handler
 from relayer_sagas.delivery.registry import Registry, Service
 from relayer_sagas.delivery.runner import Runner
 from relayer_sagas.flows.definition import FlowDefinition
 from relayer_sagas.flows.dispatcher import FlowDispatcher
 from relayer_sagas.messages.declare import MessageType
+from relayer_sagas.messages.steps import METHOD_ACTIONS, type_of
 from relayer_sagas.sagas import checks, notices
 from relayer_sagas.sagas.catalog import SagaCatalog, Served
 from relayer_sagas.sagas.compensation import Compensator
@@ -23,6 +26,10 @@ from relayer_sagas.sagas.repository import StateRepository
 from relayer_sagas.sagas.stores import StateStores
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.records import Purpose
+
+if TYPE_CHECKING:
+    from relayer_sagas.schedules.schedule import Schedule
+    from relayer_sagas.schedules.scheduler import Scheduler
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +52,19 @@ class Wiring:
     @property
     def database(self) -> Database:
         return self.environment.database
+
+    @property
+    def scheduler(self) -> "Scheduler":
+        """Made at the first schedule, so that an application with none pays nothing for them."""
+        from relayer_sagas.schedules.scheduler import Scheduler
+
+        if not isinstance(self.registry.scheduler, Scheduler):
+            self.registry.scheduler = Scheduler(self.environment)
+        return self.registry.scheduler
+
+    @property
+    def schedules(self) -> "Mapping[str, Schedule]":
+        return self.scheduler.schedules if self.registry.scheduler else {}
 
     def __registry__(self) -> Registry:
         return self.registry
@@ -92,6 +112,7 @@ def bind(given: ConsumerSpec, wiring: Wiring, *, is_checked: bool = False) -> No
     if not is_checked:
         checks.check_sagas(catalog, spec.name, [each.definition for each in sagas], spec.keeps_history)
         checks.check_stores(catalog, stores)
+    consumer.gate = _gate(spec, wiring.environment)
     runner = Runner(consumer)
     services = _sources(registry, runner, given.sources)
     router.learn(
@@ -100,6 +121,8 @@ def bind(given: ConsumerSpec, wiring: Wiring, *, is_checked: bool = False) -> No
 
     wiring.specs.append(given)
     registry.consumers[spec.name] = consumer
+    if consumer.gate:
+        wiring.database.dialect.lane_rules[spec.name] = consumer.gate.rule
     registry.add(runner, services if spec.sources else ())
     for store in stores:
         catalog.add_store(spec.name, store)
@@ -108,6 +131,15 @@ def bind(given: ConsumerSpec, wiring: Wiring, *, is_checked: bool = False) -> No
     for binding in consumer.bindings.values():
         if not (spec.sources or binding.is_internal):
             router.subscribe(binding.kind, consumer)
+
+
+def _gate(spec: ConsumerSpec, environment: Environment) -> Gate | None:
+    steps = [step for part in spec.parts if isinstance(part, FlowDefinition) for step in part.order if step.limits]
+    limits, is_fair = [*spec.settings.limits, *(each for step in steps for each in step.limits)], spec.settings.is_fair
+    if not (limits or is_fair):
+        return None
+    types = {type_of(step.name, action): step.name for step in steps for action in METHOD_ACTIONS}
+    return Gate(spec.name, limits, types, environment.database, environment.signals, is_fair=is_fair)
 
 
 def _bind_parts(consumer: Consumer, spec: ConsumerSpec, catalog: SagaCatalog) -> list[BaseDispatcher]:

@@ -44,6 +44,21 @@ class Early(Postpone):
     changed_at: datetime
 
 
+@dataclass(eq=False)
+class Defer(Interruption):
+    after: float
+
+    def __str__(self) -> str:
+        return "The handler deferred it."
+
+
+@dataclass(eq=False)
+class Tardy(Interruption):
+    """A rate limit let it start by a moment that passed so many seconds ago."""
+
+    seconds: float
+
+
 class Duplicate(Interruption):
     """Found to be a repeat after admission."""
 

@@ -9,7 +9,20 @@ from relayer_sagas.cli.errors import Failure
 from relayer_sagas.cli.loading import app_option
 
 # Each is the command of that name in the module of that name, imported when it is used.
-_COMMANDS = ("worker", "status", "sagas", "dead-letters", "check", "explain", "health", "purge", "diagram", "console")
+_COMMANDS = (
+    "worker",
+    "status",
+    "sagas",
+    "dead-letters",
+    "check",
+    "explain",
+    "health",
+    "pause",
+    "resume",
+    "purge",
+    "diagram",
+    "console",
+)
 
 _EPILOG = """Exit codes: 0 done; 1 not found, not all done, or a problem found; 2 wrong usage or set-up;
 3 the database cannot be reached."""

@@ -41,6 +41,8 @@ _CHANGES = {
     "/replay": (changes.ask_to_replay, changes.replay),
     "/discard": (changes.ask_to_discard, changes.discard),
     "/reject": (changes.ask_to_reject, changes.reject),
+    "/pause": (changes.ask_to_switch, changes.switch),
+    "/resume": (changes.ask_to_switch, changes.switch),
 }
 _HEADERS = {
     "Cache-Control": "no-store",  # bodies and states may hold secrets

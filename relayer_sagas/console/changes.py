@@ -1,4 +1,4 @@
-"""Replaying, discarding and rejecting: the pages that ask first, and the requests that do it."""
+"""Replaying, discarding, rejecting and pausing: the pages that ask first, and the requests that do it."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -8,11 +8,13 @@ from datetime import datetime
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from relayer_sagas.app.wiring import wiring_of
 from relayer_sagas.base.errors import MessageError
 from relayer_sagas.console.exchange import Exchange
 from relayer_sagas.console.guard import Fields
 from relayer_sagas.console.pages import filter_of
 from relayer_sagas.operations import BulkResult, DeadLetterFilter
+from relayer_sagas.operations.controls import require_known
 from relayer_sagas.operations.values import counted
 
 logger = logging.getLogger("relayer_sagas.console")
@@ -32,6 +34,21 @@ async def ask_to_reject(exchange: Exchange) -> Response:
     name, key = exchange.required("name"), exchange.required("key")
     detail = await exchange.operations.saga(name, key, tenant=exchange.text("tenant"), limit=1)
     return await exchange.page("reject", detail=detail)
+
+
+async def ask_to_switch(exchange: Exchange) -> Response:
+    verb, name = exchange.path.strip("/"), exchange.required("name")
+    if verb == "pause":
+        require_known(wiring_of(exchange.app), name)
+    return await exchange.page("pause", verb=verb, name=name)
+
+
+async def switch(exchange: Exchange, form: Fields) -> Response:
+    """Pause or resume."""
+    verb, name = exchange.path.strip("/"), exchange.required("name")
+    _log_request(exchange, verb, {"name": name})
+    is_changed = await (exchange.operations.pause if verb == "pause" else exchange.operations.resume)(name)
+    return exchange.done(verb, int(is_changed), exchange.url("/"))
 
 
 async def replay(exchange: Exchange, form: Fields) -> Response:

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 # What a change came to, carried to the next page. It holds no free text, so nobody can make the console say things.
 _NOTICE_COOKIE = "relayer_notice"
-_NOTICE = re.compile(r"(replay|discard|reject)-([0-9]{1,18})")
+_NOTICE = re.compile(r"(replay|discard|reject|pause|resume)-([0-9]{1,18})")
 
 
 class Exchange:

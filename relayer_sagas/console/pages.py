@@ -30,7 +30,9 @@ _DOWNLOADS = {
 async def overview(exchange: Exchange) -> Response:
     operations = exchange.operations
     queues, counts, health = await operations.status(), await operations.saga_counts(), await operations.health()
-    return await exchange.page("overview", queues=queues, counts=counts, health=health)
+    return await exchange.page(
+        "overview", queues=queues, counts=counts, health=health, schedules=await operations.schedules()
+    )
 
 
 async def search(exchange: Exchange) -> Response:

@@ -8,6 +8,7 @@ from functools import partial
 from sqlalchemy import Connection
 
 from relayer_sagas.base.errors import DatabaseUnavailableError
+from relayer_sagas.base.interruptions import ClaimLost
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.base.runtime import Scope
 from relayer_sagas.delivery import batches, telemetry, withdrawal
@@ -104,9 +105,12 @@ class Attempt:
         with unit.slot.transaction(sets_limits=True) as connection:
             now = unit.now = dialect.limit_time(connection, min(unit.deadline.time_limit, DEFAULT_LEASE))
             until = now + timedelta(seconds=lease)
-            is_mine = outbox.extend(dialect.tables, connection, row, until)
+            is_mine = outbox.extend(dialect.tables, connection, row, until, unless_paused=True)
             is_first = is_mine and dialect.reserve_identity(connection, row, now)
             withdrawn = withdrawal.of(dialect.tables, connection, row)
+        if not is_mine:
+            unit.fail(ClaimLost())
+        row.has_run = True
         if not is_first:
             return unit.admit([row])
         if withdrawn:

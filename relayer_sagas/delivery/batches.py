@@ -13,8 +13,8 @@ from relayer_sagas.storage.records import QueuedMessage
 
 
 def goes_alone(consumer: Consumer, row: QueuedMessage) -> bool:
-    """The slow, the suspect and those that have failed before do."""
-    return consumer.runs_outside(row) or row.starts is not None or row.attempts > 0
+    """The slow, the limited, the suspect and those that have failed before do."""
+    return consumer.runs_outside(row) or row.starts is not None or row.attempts > 0 or consumer.is_limited(row)
 
 
 def size_of(consumer: Consumer) -> int:

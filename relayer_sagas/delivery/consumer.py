@@ -9,7 +9,9 @@ from relayer_sagas.base.interruptions import Early
 from relayer_sagas.delivery.delivery import Delivery, StatefulHandler
 from relayer_sagas.delivery.environment import Environment
 from relayer_sagas.delivery.failure.policy import FailurePolicy, Verdict
+from relayer_sagas.delivery.gate import Gate
 from relayer_sagas.delivery.hooks import Hooks
+from relayer_sagas.delivery.limits import Limit
 from relayer_sagas.delivery.unit_of_work import UnitOfWork
 from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.messages.envelope import Envelope, new_id
@@ -54,6 +56,8 @@ class ConsumerSettings:
     is_pessimistic: bool = False
     is_ordered: bool = False
     batch_size: int = 1
+    limits: tuple[Limit, ...] = ()
+    is_fair: bool = False
 
 
 @dataclass(eq=False)
@@ -63,6 +67,7 @@ class Consumer:
     settings: ConsumerSettings
     bindings: dict[str, Binding] = field(default_factory=dict)  # by wire name
     first_stateful: StatefulHandler | None = None
+    gate: Gate | None = None  # if it has limits, or is fair
     follow_ups: dict[Purpose, FollowUp] = field(default_factory=dict)
     is_stand_in: bool = False  # it answers in place of others, in a test, and a child that it gets is completed
     built: str = field(default_factory=new_id)  # ids sort by time
@@ -126,6 +131,9 @@ class Consumer:
     def runs_outside(self, row: QueuedMessage) -> bool:
         binding = self.bindings.get(row.envelope.type)
         return binding is not None and bool(binding.outside) and binding.is_internal == row.self_addressed
+
+    def is_limited(self, row: QueuedMessage) -> bool:
+        return self.gate is not None and bool(self.gate.limits_of(row.envelope.type))
 
     def is_outside_step(self, row: QueuedMessage) -> bool:
         """Nothing waits its turn behind a flow's outside call: the flow's other steps, and its rejection, must not."""

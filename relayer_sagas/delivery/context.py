@@ -53,12 +53,14 @@ class BaseContext:
         after: timedelta | None = None,
         at: datetime | None = None,
         cancel_on_reject: bool = False,
+        priority: int | None = None,
     ) -> str:
-        """Send a message if this delivery commits, and return its id. It inherits the tenant and the correlation id.
+        """Send a message if this delivery commits, and return its id.
 
-        With `cancel_on_reject`, no attempt at it starts once this saga's rejection has committed.
+        It inherits the tenant, the correlation id and the priority. With `cancel_on_reject`, no attempt at it starts
+        once this saga's rejection has committed.
         """
-        outgoing = self._address(message, id, source, tenant, correlation_id, headers, after, at)
+        outgoing = self._address(message, id, source, tenant, correlation_id, headers, after, at, priority)
         if cancel_on_reject:
             self._delivery.require_saga("send(cancel_on_reject=True)").tie(outgoing)
         return self._post(outgoing)
@@ -87,6 +89,10 @@ class BaseContext:
         """Roll back and try again later, spending an attempt. By default the consumer's next delay applies."""
         delay = None if after is None else seconds(after, "ctx.retry(after=)", error=DeliveryError)
         self._interrupt(interruptions.Retry(delay))
+
+    def defer(self, after: timedelta) -> NoReturn:
+        """Roll back and run again after this long, spending no attempt. The consumer's hold limit bounds it."""
+        self._interrupt(interruptions.Defer(seconds(after, "ctx.defer(after=)", error=DeliveryError)))
 
     def dead_letter(self, reason: str) -> NoReturn:
         """Roll back and keep the message as a dead letter."""
@@ -152,6 +158,7 @@ class BaseContext:
         headers: Mapping[str, str] | None = None,
         after: timedelta | None = None,
         at: datetime | None = None,
+        priority: int | None = None,
     ) -> Outgoing:
         delivery = self._delivery
         return delivery.router.address(
@@ -164,6 +171,7 @@ class BaseContext:
             headers=headers,
             after=after,
             at=at,
+            priority=priority,
         )
 
     def _post(self, outgoing: Outgoing) -> str:

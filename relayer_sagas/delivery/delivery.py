@@ -1,12 +1,14 @@
 """One message in one attempt, and what it knows of the state that it is for."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime, timedelta
+from time import monotonic
 from typing import Any, Protocol
 
 from sqlalchemy.orm import Mapper
 
 from relayer_sagas.base.errors import DeliveryError
+from relayer_sagas.base.interruptions import Tardy
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.base.runtime import Runtime
 from relayer_sagas.delivery.effects import Effect, Outgoing
@@ -86,6 +88,10 @@ class Delivery:
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call application code with these arguments and the context."""
+        if (start_by := self.row.start_by) is not None:
+            self.row.start_by = None
+            if (late := monotonic() - start_by) > 0:
+                self.unit.fail(Tardy(late))
         return self.runtime.call(function, *args, self.context, limit=self.unit.deadline)
 
     def require_saga(self, member: str) -> SagaControls:
@@ -93,7 +99,13 @@ class Delivery:
             raise DeliveryError(f"ctx.{member} can be used only while a method of a Saga runs.")
         return self.saga
 
-    def add(self, effects: Iterable[Effect]) -> None:
+    def pass_on_priority(self, effects: Iterable[Effect]) -> None:
+        for effect in effects if self.row.priority else ():
+            if type(effect) is QueuedMessage and effect.priority is None:
+                effect.priority = self.row.priority
+
+    def add(self, effects: Sequence[Effect]) -> None:
+        self.pass_on_priority(effects)
         buffer = self.unit.effects
         with buffer.mutex:
             if not (self.is_open and self.unit.is_open):

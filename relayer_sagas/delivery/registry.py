@@ -7,6 +7,7 @@ from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery.consumer import Consumer
 from relayer_sagas.delivery.environment import Environment
+from relayer_sagas.delivery.gate import Gate
 from relayer_sagas.storage.records import QueuedMessage
 from relayer_sagas.storage.slot import ConnectionSlot
 
@@ -24,6 +25,10 @@ class Processor(Protocol):
     @property
     def is_paused(self) -> bool:
         """While true, none of its rows are claimed."""
+
+    @property
+    def gate(self) -> Gate | None:
+        """If it has one, its rows are claimed from lanes."""
 
     def goes_alone(self, row: QueuedMessage) -> bool:
         """Whether this row cannot be part of a batch."""
@@ -54,11 +59,15 @@ class Registry:
         self.consumers: dict[str, Consumer] = {}
         self.processors: dict[str, Processor] = {}
         self.services: dict[str, list[Service]] = {}
+        self.scheduler: Service | None = None  # every worker runs it
         self.unbuilt: dict[object, str] = {}  # the name of each builder that has yet to build
 
     def add(self, processor: Processor, services: Iterable[Service] = ()) -> None:
         self.processors[processor.name] = processor
         self.services[processor.name] = list(services)
+
+    def services_of(self, names: Iterable[str]) -> list[Service]:
+        return [*(each for name in names for each in self.services[name]), *filter(None, [self.scheduler])]
 
     def has_outside_steps(self, names: Iterable[str]) -> bool:
         consumers = filter(None, map(self.consumers.get, names))

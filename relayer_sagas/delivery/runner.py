@@ -6,7 +6,7 @@ from datetime import timedelta
 from functools import partial
 
 from relayer_sagas.base.errors import DatabaseUnavailableError, DeliveryError, MessageError
-from relayer_sagas.base.interruptions import ClaimLost, Interruption, Stopping
+from relayer_sagas.base.interruptions import ClaimLost, Interruption, Stopping, Tardy
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery import batches, telemetry
 from relayer_sagas.delivery.attempt import DEFAULT_LEASE, Attempt
@@ -15,6 +15,7 @@ from relayer_sagas.delivery.consumer import Consumer
 from relayer_sagas.delivery.contention import Contention
 from relayer_sagas.delivery.diagnosis import AttemptFailed
 from relayer_sagas.delivery.failure.policy import CONFLICT_BUDGET, DEATHS_ALLOWED, too_many_deaths
+from relayer_sagas.delivery.gate import Gate
 from relayer_sagas.delivery.lost_connections import LostConnections
 from relayer_sagas.delivery.recovery import recover
 from relayer_sagas.messages.envelope import Envelope
@@ -33,8 +34,6 @@ _Part = list[QueuedMessage] | tuple[QueuedMessage, BaseException]  # rows to run
 class Runner:
     """Under asyncio it runs in a greenlet."""
 
-    is_paused = False
-
     def __init__(self, consumer: Consumer) -> None:
         self.consumer = consumer
         self.name = consumer.name
@@ -42,6 +41,15 @@ class Runner:
         self._environment = consumer.environment
         self._contention = Contention()
         self._lost_connections = LostConnections()
+
+    @property
+    def gate(self) -> Gate | None:
+        return self.consumer.gate
+
+    @property
+    def is_paused(self) -> bool:
+        gate = self.consumer.gate
+        return gate is not None and gate.is_closed
 
     def goes_alone(self, row: QueuedMessage) -> bool:
         return batches.goes_alone(self.consumer, row)
@@ -57,11 +65,17 @@ class Runner:
         row = self.consumer.row_for_arrival(envelope)
         with ConnectionSlot(self._environment.database, notifies=True) as slot:
             slot.ensure_deliverable()
-            if (row.order_group or self.consumer.runs_outside(row)) and (outcome := self._store_claimed(slot, row)):
-                self.settle(row, outcome)
+            needs_row = row.order_group or self.consumer.runs_outside(row) or self.consumer.is_limited(row)
+            if not needs_row and (outcome := self._run(slot, [row])[0]):
                 return outcome
-            # A claim lost on the way means that a worker has the stored message.
-            return self._run(slot, [row])[0] or Outcome.POSTPONED
+            # With no row and no outcome, it met a pause. With a row, a limit or a worker may have it now.
+            outcome = self._store_claimed(slot, row) if row.seq is None else Outcome.POSTPONED
+            if outcome is None:
+                if outcome := self._run(slot, [row])[0]:
+                    return outcome
+                self._environment.signals.wake({self.name}, slot)
+            self.settle(row, outcome or Outcome.POSTPONED)
+            return outcome or Outcome.POSTPONED
 
     def process(
         self, slot: ConnectionSlot, rows: Sequence[QueuedMessage], lease: float = DEFAULT_LEASE
@@ -144,16 +158,31 @@ class Runner:
         )
         try:
             with telemetry.processing(self.name, rows):
-                return self._run_batch(slot, rows) if len(rows) > 1 else [self._run_alone(slot, rows[0])]
+                outcomes = self._run_batch(slot, rows) if len(rows) > 1 else [self._run_alone(slot, rows[0])]
         finally:
             locks.leave(turns, patience)
+        # A row that met a pause is still claimed. Giving back one whose claim has passed on changes nothing.
+        if None in outcomes and not slot.is_retired:
+            _give_back(
+                slot, [row for row, each in zip(rows, outcomes, strict=True) if each is None and row.claim is not None]
+            )
+        return outcomes
 
     def _run_alone(self, slot: ConnectionSlot, row: QueuedMessage) -> Outcome | None:
+        try:
+            return self._make_attempts(slot, row)
+        finally:
+            if self.gate and row.claim is not None:
+                self.gate.leave(row)
+
+    def _make_attempts(self, slot: ConnectionSlot, row: QueuedMessage) -> Outcome | None:
         conflicts, reconnects, is_in_doubt, lost_creation = 0, iter(_RECONNECT_DELAYS), False, False
         locks_first = self.consumer.settings.is_pessimistic or self._contention.is_hot(row.saga_id)
         while True:
             if blame := self._lost_connections.blame(row):
                 return self.fail(slot, row, blame)
+            if self.gate and not self.gate.enter(slot, row, row.lease or DEFAULT_LEASE):
+                return None
             try:
                 [outcome] = Attempt(self.consumer, slot, [row], lock=conflicts > 0 or locks_first).run()
             except AttemptFailed as failed:
@@ -167,6 +196,9 @@ class Runner:
                         raise cause from cause.__cause__
                     self._environment.runtime.sleep(delay)
                     continue
+                if isinstance(cause, Tardy) and self.gate:
+                    self.gate.note_tardy(cause)
+                    continue
                 if isinstance(cause, LostCreationError):
                     cause, lost_creation = (cause.__cause__ or cause) if lost_creation else cause, True
                 if is_conflict(cause) and conflicts < CONFLICT_BUDGET:
@@ -176,7 +208,7 @@ class Runner:
                     continue
             else:
                 # The row is gone because the commit whose reply was lost went through.
-                outcome = outcome or (Outcome.DUPLICATE if is_in_doubt else None)
+                outcome = outcome or (Outcome.DUPLICATE if is_in_doubt and row.seq is not None else None)
                 if outcome:
                     self.settle(row, outcome)
                 return outcome
@@ -221,8 +253,9 @@ class Runner:
 
 
 def _give_back(slot: ConnectionSlot, rows: Sequence[QueuedMessage]) -> list[None]:
-    with slot.transaction() as connection:
-        outbox.release(slot.database.tables, connection, rows)
+    if rows:
+        with slot.transaction() as connection:
+            outbox.release(slot.database.tables, connection, rows)
     return [None] * len(rows)
 
 

@@ -30,6 +30,8 @@ class _Options(TypedDict, total=False):
     when: Callable[[Any], object] | None
     parallel: bool
     retry: Iterable[timedelta] | None
+    rate_limit: tuple[int, timedelta] | None
+    concurrency_limit: int | None
     name: str | None
 
 
@@ -42,6 +44,8 @@ class Options:
     when: Callable[[Any], object] | None = None
     parallel: bool = False
     retry: Iterable[timedelta] | None = None
+    rate_limit: tuple[int, timedelta] | None = None
+    concurrency_limit: int | None = None
     name: str | None = None
 
 
@@ -120,6 +124,7 @@ def step(method: Any = None, /, **options: Any) -> Any:
     `transaction=False` runs it on a copy of the state, outside any transaction. `on=` waits for a message of these
     types, for at most `within=`. `after=` sleeps first. `when=` skips it unless that is true of the state.
     `parallel=True` runs it beside its neighbours that are so marked. `retry=` replaces the consumer's delays.
+    `rate_limit=(n, per)` and `concurrency_limit=n` limit it, with its undo, across all workers.
     `name=` is what is stored, by default the method's name.
     """
     if unknown := sorted(options.keys() - (known := Options.__dataclass_fields__).keys()):

@@ -20,7 +20,7 @@ from relayer_sagas.flows.definition import FlowDefinition
 from relayer_sagas.flows.position import Mark, Position, StepCursor
 from relayer_sagas.flows.steps import Step
 from relayer_sagas.messages.envelope import new_id
-from relayer_sagas.messages.steps import STEP_ACTIONS, FlowStep, kind_of, step_in
+from relayer_sagas.messages.steps import METHOD_ACTIONS, STEP_ACTIONS, FlowStep, kind_of, step_in
 from relayer_sagas.sagas.call import Ending, SagaCall
 from relayer_sagas.sagas.compensation import UndoCursor
 from relayer_sagas.sagas.definition import Method
@@ -33,7 +33,6 @@ from relayer_sagas.storage.queue import outbox
 from relayer_sagas.storage.records import Link, QueuedMessage
 from relayer_sagas.storage.state import progress
 
-_RUN_METHODS = ("step", "timeout", "undo")
 _UNSEEN = (
     "The state was not found for a step with transaction=False, which loads it in a session of its own. "
     "A filter there can go by session.info or by context variables."
@@ -52,7 +51,7 @@ class FlowDispatcher(BaseDispatcher):
                 binding = Binding(kind_of(named), stateful=self, saga=self, is_internal=True)
                 binding.read, binding.reject = _always(named), self.reject
                 binding.delays = step.delays if action in ("step", "timeout") else None
-                (binding.outside if step.is_outside and action in _RUN_METHODS else binding.dispatchers).append(self)
+                (binding.outside if step.is_outside and action in METHOD_ACTIONS else binding.dispatchers).append(self)
                 found.append(binding)
         return found
 
@@ -153,7 +152,7 @@ class FlowDispatcher(BaseDispatcher):
         delivery, advance = call.delivery, Advance(self.definition, call, loaded, position)
         telemetry.name_step(delivery.row, step.name)
         advance.stop_waiting(step)
-        if step.is_outside:
+        if not step.runs_on_receipt:
             advance.queue(step, "step", delivery.envelope)
             return self._conclude(call, loaded, Role.MESSAGE, Outcome.APPLIED, advance.finish(), step.name)
         delivery.row.delays, delivery.row.forestalls = step.delays, step.name

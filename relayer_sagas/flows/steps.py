@@ -11,6 +11,7 @@ from relayer_sagas.base.durations import seconds
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.base.runtime import Runtime, is_async_function, name_of
 from relayer_sagas.delivery.handlers import require_arguments
+from relayer_sagas.delivery.limits import Limit, concurrency_limit, rate_limit
 from relayer_sagas.flows.declaration import DeclaredStep, attachments_of, redefined_in
 from relayer_sagas.messages.declare import MessageType, message_types
 from relayer_sagas.sagas.notices import CHILD_ENDED
@@ -33,6 +34,12 @@ class Step:
     after: float | None
     when: Callable[[Any], object] | None
     delays: tuple[float, ...] | None
+    limits: tuple[Limit, ...]
+
+    @property
+    def runs_on_receipt(self) -> bool:
+        """Whether it runs in the delivery of the message that it awaits, and not in a later one of its own."""
+        return bool(self.awaits) and not (self.is_outside or self.limits)
 
 
 def steps_of(flow: object, state: object, runtime: Runtime) -> list[Step]:
@@ -114,6 +121,15 @@ def _read(title: str, declared: Declared, index: int, methods: dict[str, str]) -
             raise ConfigurationError(f"when= of {title} must not be async: it only looks at the state.")
     if not isinstance(options.retry, tuple | None):
         raise ConfigurationError(f"retry= of {title} must be a list of timedeltas, not {options.retry!r}.")
+    limits = (
+        [] if options.concurrency_limit is None else [concurrency_limit(options.concurrency_limit, None, title, name)]
+    )
+    if (rate := options.rate_limit) is not None:
+        if not (isinstance(rate, tuple | list) and len(rate) == 2):
+            raise ConfigurationError(
+                f"rate_limit= of {title} is a pair, as in (100, timedelta(seconds=1)), not {rate!r}."
+            )
+        limits.append(rate_limit(*rate, None, title, name))
     return Step(
         str.__str__(name),
         index,
@@ -124,6 +140,7 @@ def _read(title: str, declared: Declared, index: int, methods: dict[str, str]) -
         within=None if options.within is None else seconds(options.within, f"within= of {title}"),
         after=None if options.after is None else seconds(options.after, f"after= of {title}"),
         when=options.when,
+        limits=tuple(limits),
         delays=None if options.retry is None else tuple(seconds(each, f"A delay of {title}") for each in options.retry),
     )
 

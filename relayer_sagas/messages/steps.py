@@ -7,6 +7,7 @@ from relayer_sagas.messages.declare import MessageType
 
 StepAction = Literal["step", "undo", "timeout", "within", "sleep", "when"]
 STEP_ACTIONS: tuple[StepAction, ...] = get_args(StepAction)
+METHOD_ACTIONS: tuple[StepAction, ...] = ("step", "timeout", "undo")
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from relayer_sagas.operations.records import (
     SagaDetail,
     SagaId,
     SagaSummary,
+    ScheduleStatus,
     Stage,
 )
 
@@ -40,5 +41,6 @@ __all__ = [
     "SagaDetail",
     "SagaId",
     "SagaSummary",
+    "ScheduleStatus",
     "Stage",
 ]

@@ -11,7 +11,7 @@ from relayer_sagas.app.wiring import Wiring, wiring_of
 from relayer_sagas.base.durations import seconds
 from relayer_sagas.base.errors import ConfigurationError, MessageError
 from relayer_sagas.delivery.dead_letters import DeadLetter, DeadLetters
-from relayer_sagas.operations import dead_letters, health, sagas
+from relayer_sagas.operations import controls, dead_letters, health, sagas
 from relayer_sagas.operations.check import Check
 from relayer_sagas.operations.explain import explain
 from relayer_sagas.operations.purge import Purge
@@ -29,6 +29,7 @@ from relayer_sagas.operations.records import (
     SagaCounts,
     SagaDetail,
     SagaSummary,
+    ScheduleStatus,
 )
 from relayer_sagas.operations.values import ago
 from relayer_sagas.storage.slot import ConnectionSlot, transaction_on
@@ -71,6 +72,17 @@ class Operations:
         if max_due_age is not None:
             seconds(max_due_age, "max_due_age", error=MessageError)
         return health.health(self._wiring, max_due_age)
+
+    def schedules(self) -> tuple[ScheduleStatus, ...]:
+        return controls.schedules(self._wiring)
+
+    def pause(self, name: str) -> bool:
+        """Have no worker start work for this consumer, route or schedule. Returns False if it is already paused."""
+        return controls.pause(self._wiring, name)
+
+    def resume(self, name: str) -> bool:
+        """Returns False if it is not paused."""
+        return controls.resume(self._wiring, name)
 
     def saga_counts(self) -> tuple[SagaCounts, ...]:
         """It reads every saga's row."""
@@ -216,6 +228,9 @@ class AsyncOperations:
 
     status = _awaited(Operations.status)
     health = _awaited(Operations.health)
+    schedules = _awaited(Operations.schedules)
+    pause = _awaited(Operations.pause)
+    resume = _awaited(Operations.resume)
     saga_counts = _awaited(Operations.saga_counts)
     sagas = _awaited(Operations.sagas)
     find_sagas = _awaited(Operations.find_sagas)

@@ -34,6 +34,20 @@ class QueueStatus:
     dead: int = 0
     oldest_due_age: timedelta | None = None
     is_known: bool = True  # False if this application has no such consumer or route
+    is_paused: bool = False
+    limited_by: tuple[str, ...] = ()  # the limits that some of its due messages wait for, in words
+
+
+@dataclass(frozen=True)
+class ScheduleStatus:
+    name: str
+    rule: str  # in this code
+    missed: str
+    last_tick: datetime | None
+    next_tick: datetime | None  # None until a worker has served it
+    is_paused: bool
+    error: str | None  # why its last tick sent nothing
+    rule_in_force: str | None  # if the workers follow another
 
 
 @dataclass(frozen=True)
@@ -79,6 +93,8 @@ class Relation(StrEnum):
 class Stage(StrEnum):
     DEAD = "dead"
     RETRYING = "retrying"
+    PAUSED = "paused"  # due, but its consumer is paused
+    LIMITED = "limited"  # due, but one of its consumer's limits is in use
     BEHIND = "behind"
     HELD = "held"
     RUNNING = "running"  # claimed by a worker

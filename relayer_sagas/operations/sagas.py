@@ -135,7 +135,7 @@ def detail(
         rows = all_of(wiring, store).among([identity]).load(session, 1)
         saga = _summary(store, rows[0], now) if rows else None
         entries = saga_search.newest_entries(database.tables, connection, saga_id, before, page_size(limit) + 1)
-        pending, has_more = waiting.find(database.tables, connection, saga_id, _has_tenants(store), now)
+        pending, has_more = waiting.find(wiring, connection, saga_id, _has_tenants(store), now)
         found = progress.read(database.tables, connection, saga_id)
         children = found.children if found else 0
         letters = blockage.dead_letters_of(database.tables, connection, saga_id) if children else ()

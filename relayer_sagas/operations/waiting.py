@@ -6,13 +6,14 @@ from typing import Any
 
 from sqlalchemy import Connection
 
+from relayer_sagas.app.wiring import Wiring
 from relayer_sagas.messages.steps import step_in
 from relayer_sagas.operations.records import Pending, Relation, Stage
 from relayer_sagas.operations.values import counted, spell, without_traceback
 from relayer_sagas.sagas.state import SagaStatus
+from relayer_sagas.storage.queue import pauses
 from relayer_sagas.storage.records import Link, Purpose, purpose_of, saga_id_parts
 from relayer_sagas.storage.reports import queues
-from relayer_sagas.storage.tables import Tables
 
 _MOST = 200  # of each of dead letters, timeouts and other messages
 _LATE_SECONDS = 30  # a message that has been due this long suggests that no worker serves its consumer
@@ -44,10 +45,11 @@ _STEP_NOUNS = {
 
 
 def find(
-    tables: Tables, connection: Connection, saga_id: str, has_tenants: bool, now: datetime
+    wiring: Wiring, connection: Connection, saga_id: str, has_tenants: bool, now: datetime
 ) -> tuple[tuple[Pending, ...], bool]:
     """Its pending messages, the most troubled first, and whether there are more than these."""
-    _, tenant, key = saga_id_parts(saga_id)
+    tables, (_, tenant, key) = wiring.database.tables, saga_id_parts(saga_id)
+    paused, limits = pauses.read(tables, connection), dict[object, Sequence[object]]()
     dead = queues.dead_about(tables, connection, saga_id, key, _MOST + 1)
     queued = queues.queued_about(tables, connection, saga_id, key, _MOST + 1)
     timers = queues.timers_of(tables, connection, saga_id, _MOST + 1)
@@ -64,7 +66,16 @@ def find(
             relation = Relation.RELATED
         else:
             continue
-        found.append(_pending(record, relation, stage, now))
+        why = None
+        if stage is Stage.DUE and record.consumer in paused:
+            stage, why = Stage.PAUSED, f"waits because {record.consumer} is paused."
+        elif stage is Stage.DUE and (consumer := wiring.registry.consumers.get(record.consumer)) and consumer.gate:
+            step = consumer.gate.rule.steps.get(record.type)
+            if (which := (record.consumer, step, record.tenant)) not in limits:
+                limits[which] = consumer.gate.in_use(connection, step, record.tenant, now)
+            if limits[which]:
+                stage, why = Stage.LIMITED, f"waits for the limit of {limits[which][0]} on {record.consumer}."
+        found.append(_pending(record, relation, stage, now, why))
     found.sort(key=lambda each: (list(Stage).index(each.stage), each.relation is Relation.RELATED))
     return tuple(found), max(len(dead), len(queued), len(timers)) > _MOST
 
@@ -104,7 +115,7 @@ def _stage(record: Any, now: datetime) -> Stage:
     return Stage.RETRYING if record.error is not None else Stage.SCHEDULED
 
 
-def _pending(record: Any, relation: Relation, stage: Stage, now: datetime) -> Pending:
+def _pending(record: Any, relation: Relation, stage: Stage, now: datetime, why: str | None) -> Pending:
     due_at = None if stage is Stage.DEAD else record.due_at
     noun = _NOUNS[relation].format(type=record.type, timeout=record.timeout, consumer=record.consumer)
     is_own = relation in (Relation.STEP, Relation.COMPENSATION, Relation.TIMEOUT)
@@ -122,13 +133,15 @@ def _pending(record: Any, relation: Relation, stage: Stage, now: datetime) -> Pe
         created_at=record.created_at,
         due_at=due_at,
         error=record.error and without_traceback(record.error),
-        explanation=f"{noun} {_predicate(record, stage, now)}",
+        explanation=f"{noun} {why or _predicate(record, stage, now)}",
         step=step.name if step else None,
     )
 
 
 def _predicate(record: Any, stage: Stage, now: datetime) -> str:
     match stage:
+        case Stage.SCHEDULED | Stage.RETRYING if record.deferred_since:
+            return f"was deferred, and runs again in {spell(record.due_at - now)}."
         case Stage.DEAD:
             return f"is dead letter {record.seq}."
         case Stage.RETRYING:

@@ -266,6 +266,7 @@ class SagaCall:
             outgoing = self.delivery.router.address_reply(reply.kind, envelope, reply.key, origin and origin.sender)
             for row in outgoing.rows:
                 row.sender = self._saga
+            self.delivery.pass_on_priority(outgoing.rows)
             effects[index : index + 1] = outgoing.effects()  # in its place among the sends
 
     def _saga_id(self, verb: str) -> str:

@@ -97,7 +97,9 @@ class Compensator(StateRepository):
     def queue_next(self, unit: UnitOfWork, row: QueuedMessage, saga_id: str, after: UndoCursor) -> None:
         def queue() -> None:
             connection, cause = unit.require_connection(), row.envelope
-            unit.effects.append(next_step(self.catalog, self.store, connection, saga_id, after, cause.tenant, cause.id))
+            following = next_step(self.catalog, self.store, connection, saga_id, after, cause.tenant, cause.id)
+            following.priority = row.priority
+            unit.effects.append(following)
 
         # Once this delivery's own history entry is written, since the rejecting message is undone too.
         unit.effects.append(AfterWrite(queue))

@@ -66,7 +66,7 @@ class SagaLoader(StateRepository):
         # In one spelling, since a column or the query may ignore case and blanks.
         texts = {ascii(str(value).strip().casefold()) for value in values if value != tenant}
         names = [saga_id_of(self.store.name, tenant, text) for text in texts or [""]]
-        delivery.unit.database.dialect.lock_creation(connection, names)
+        delivery.unit.database.dialect.lock_names(connection, names)
         return self._load(call)
 
     def _ask_locking(self, call: SagaCall, load: Method) -> Loaded | None:

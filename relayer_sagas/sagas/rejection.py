@@ -4,7 +4,7 @@ All of it runs in the transaction that holds the saga's state, after that and it
 """
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -125,13 +125,21 @@ class Rejection:
 
 def begin_after(repository: StateRepository, delivery: Delivery, saga_id: str, reason: str) -> None:
     """Once this delivery's own history entry is written, since the rejecting message is undone too."""
-    saga, effects = Rejected(repository.store, saga_id, delivery.envelope.tenant), delivery.unit.effects
-    effects.append(AfterWrite(lambda: effects.extend(_within(repository, delivery).begin(saga, reason))))
+    saga = Rejected(repository.store, saga_id, delivery.envelope.tenant)
+    _after_write(delivery, lambda: _within(repository, delivery).begin(saga, reason))
 
 
 def resume_after(repository: StateRepository, delivery: Delivery, saga_id: str) -> None:
-    saga, effects = Rejected(repository.store, saga_id, delivery.envelope.tenant), delivery.unit.effects
-    effects.append(AfterWrite(lambda: effects.extend(_within(repository, delivery).resume(saga))))
+    saga = Rejected(repository.store, saga_id, delivery.envelope.tenant)
+    _after_write(delivery, lambda: _within(repository, delivery).resume(saga))
+
+
+def _after_write(delivery: Delivery, act: Callable[[], list[Effect]]) -> None:
+    def run() -> None:
+        delivery.pass_on_priority(effects := act())
+        delivery.unit.effects.extend(effects)
+
+    delivery.unit.effects.append(AfterWrite(run))
 
 
 def _within(repository: StateRepository, delivery: Delivery) -> Rejection:

@@ -16,13 +16,15 @@ from sqlalchemy.orm import Mapper, Session
 from relayer_sagas.base.runtime import Runtime
 from relayer_sagas.storage import engines
 from relayer_sagas.storage.connection import Backend, Fault, Transactions, WatchedConnection, shut_down_socket, sqlstate
-from relayer_sagas.storage.queue import arrivals, bodies, claims, inbox, outbox, publications, writes
+from relayer_sagas.storage.queue import arrivals, bodies, claims, inbox, lanes, outbox, pauses, publications, writes
 from relayer_sagas.storage.records import (
     Admission,
     Admitted,
     Claimed,
     ClaimRequest,
     Identity,
+    LaneRule,
+    LaneTurns,
     Preload,
     QueuedMessage,
     TableFacts,
@@ -58,6 +60,7 @@ class Dialect:
         # Ignoring the schema where there are none lets one set-up serve every database.
         self.tables = tables_in(schema if self.has_schemas else None)
         self.clock = clock  # replaces the database's own, for tests
+        self.lane_rules: dict[str, LaneRule] = {}  # by consumer
 
     # Set-up
 
@@ -111,7 +114,7 @@ class Dialect:
         """As `limit_time`, then delete each row under its claim and record its identity. The identities must differ."""
         now, admissions = self.limit_time(connection, time_limit), []
         for row in rows:
-            if row.seq is not None and not outbox.remove(self.tables, connection, row):
+            if not self._take_unless_paused(connection, row):
                 admissions.append(Admission.LOST)
             else:
                 is_first = self.finish_identity(connection, row, now)
@@ -128,6 +131,7 @@ class Dialect:
 
     def write(self, connection: Connection, work: WriteSet, now: datetime | None, *, notify: bool = False) -> set[str]:
         """Returns the consumers that have a message due at once. With `now` None, the database's clock is used."""
+        writes.assign_lanes(work.sends, self.lane_rules)
         writes.write(self.tables, connection, work, now or self.now(connection))
         return work.due()
 
@@ -138,8 +142,12 @@ class Dialect:
     # The queue
 
     def claim(self, slot: Transactions, request: ClaimRequest) -> Claimed:
-        claimed = self._claim(slot, request)
+        claimed = self._claim_from_lanes(slot, request, request.turns) if request.turns else self._claim(slot, request)
         return claimed._replace(rows=bodies.load(self.tables, slot, claimed.rows, request.largest_body))
+
+    def prepare_claim(self, connection: Connection) -> datetime:
+        """As a claiming transaction's first statement, in place of `bound`. Returns the time."""
+        return self.now(connection)
 
     def refresh_plans(self, slot: Transactions) -> None:
         """Called often while there is a backlog."""
@@ -191,7 +199,7 @@ class Dialect:
         """In a transaction that has called `begin_writing`."""
         states.lock(session, mapper, identities)
 
-    def lock_creation(self, connection: Connection, names: Collection[str]) -> None:
+    def lock_names(self, connection: Connection, names: Collection[str]) -> None:
         """Wait for the end of any other transaction that has called this with one of these names."""
         connection.execute(select(self.tables.version).with_for_update())
 
@@ -267,6 +275,21 @@ class Dialect:
     def _claim(self, slot: Transactions, request: ClaimRequest) -> Claimed:
         with slot.transaction() as connection:
             return claims.lock_and_claim(self.tables, connection, request, self.now(connection))
+
+    def _claim_from_lanes(self, slot: Transactions, request: ClaimRequest, turns: LaneTurns) -> Claimed:
+        [consumer] = request.quotas
+        with slot.transaction(write=False, sets_limits=True) as connection:
+            if not lanes.has_any(self.tables, connection, consumer, now := self.prepare_claim(connection)):
+                return Claimed([], {})
+            if self.max_writers is None:
+                return lanes.claim(self.tables, connection, request, turns, self.lane_rules[consumer], now)
+        with slot.transaction() as connection:  # only now the one lock, which an idle worker must not take
+            return lanes.claim(self.tables, connection, request, turns, self.lane_rules[consumer], self.now(connection))
+
+    def _take_unless_paused(self, connection: Connection, row: QueuedMessage) -> bool:
+        if row.seq is None:
+            return not pauses.has(self.tables, connection, row.consumer)
+        return outbox.remove(self.tables, connection, row, unless_paused=not row.has_run)
 
     def _record_identity(self, connection: Connection, row: QueuedMessage, now: datetime, *, is_done: bool) -> bool:
         return inbox.record(self.tables, connection, row, now, is_done=is_done)

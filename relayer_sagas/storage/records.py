@@ -1,7 +1,8 @@
 """What storage reads and writes, as plain values."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum, StrEnum, auto
@@ -42,6 +43,9 @@ class Link(StrEnum):
 STARTS_CHILD = (Link.CHILD.value, Link.OPTIONAL_CHILD.value)
 WITHDRAWABLE = (Link.WITHDRAWABLE.value, *STARTS_CHILD)  # its sender's rejection takes it back
 
+HIGHEST_PRIORITY = 1000
+URGENT = "\t"  # after a consumer's name, in news of work: some of it has a priority
+
 
 @dataclass(slots=True, eq=False)
 class QueuedMessage:
@@ -57,6 +61,11 @@ class QueuedMessage:
     step: str | None = None  # which step of a flow this row is; only flows read it
     sender: str | None = None  # the saga that sent it
     link: str | None = None  # a `Link`
+    priority: int | None = None  # if None, a delivery that sends it gives it its own
+    lane: str | None = None  # to write a new row into
+    deferred_since: datetime | None = None
+    start_by: float | None = None  # by `monotonic`, the last moment at which a rate limit lets its attempt start
+    has_run: bool = False  # outside a transaction, so that a pause is too late for it
     seq: int | None = None
     attempts: int = 0
     held_since: datetime | None = None
@@ -92,6 +101,7 @@ class QueuedMessage:
         values = envelope_values(self.envelope, self.consumer)
         values.update(key=self.key, subject=self.saga_id, line=self.order_group, timeout=self.timeout, undo=self.undo)
         values["step"], values["sender"], values["link"] = self.step, self.sender, self.link
+        values["priority"] = self.priority or None
         return values
 
 
@@ -148,14 +158,19 @@ class WriteSet:
 
     def due(self) -> set[str]:
         """The consumers that are sent something to claim at once."""
-        sent = {row.consumer for row in self.sends if row.claim is None and row.at is None and not row.delay}
-        return sent | self.woken
+        due = set(self.woken)
+        for row in self.sends:
+            if row.claim is None and row.at is None and not row.delay:
+                due.add(row.consumer)
+                if row.priority and row.priority > 0:
+                    due.add(row.consumer + URGENT)
+        return due
 
 
 class Admission(Enum):
     ADMITTED = auto()
     DUPLICATE = auto()
-    LOST = auto()  # the claim has passed to another worker
+    LOST = auto()  # the claim has passed to another worker, or the consumer is paused
 
 
 class Preload(NamedTuple):
@@ -189,6 +204,35 @@ class Skip(NamedTuple):
     after: Position | None = None
 
 
+class LaneRule(NamedTuple):
+    """What parts a consumer's rows into lanes, beside their priority."""
+
+    by_tenant: bool
+    steps: Mapping[str, str]  # for each type of row that runs a limited step, its name
+
+
+@dataclass(eq=False)
+class LaneTurns:
+    """Whose turn it is among a consumer's lanes. A claim moves it on."""
+
+    is_open: Callable[[str], bool]
+    cursors: dict[str, str] = field(default_factory=dict)  # for each priority's rank, the lane that was served last
+    wraps: Counter[str] = field(default_factory=Counter)  # how often each rank has been gone round in vain
+    meets_closed_lanes: bool = False
+
+
+def lane_of(rule: LaneRule | None, priority: int | None, type: str, tenant: str | None) -> str:
+    """Lanes sort by priority, highest first."""
+    rank = f"{HIGHEST_PRIORITY - (priority or 0):04}"
+    return f"{rank}\t{rule.steps.get(type, '')}\t{(rule.by_tenant and tenant) or ''}" if rule else f"{rank}\t\t"
+
+
+def lane_parts(lane: str) -> tuple[str | None, str | None]:
+    """Its step and its tenant."""
+    _, step, tenant = lane.split("\t", 2)
+    return step or None, tenant or None
+
+
 @dataclass(frozen=True, slots=True)
 class ClaimRequest:
     """Up to `limit` rows, each consumer's oldest in turn and no more than its quota, for `lease` seconds."""
@@ -198,6 +242,7 @@ class ClaimRequest:
     lease: float
     skip: Skip | None = None  # only with a single consumer
     largest_body: float = inf  # a row that is larger comes without its body
+    turns: LaneTurns | None = None  # only with a single consumer, which has a `LaneRule`
 
 
 class Claimed(NamedTuple):
@@ -271,6 +316,7 @@ def read_addressed(record: Stored) -> QueuedMessage:
         step=record["step"],
         sender=record["sender"],
         link=record["link"],
+        priority=record["priority"],
         seq=record["seq"],
     )
 
@@ -284,6 +330,7 @@ def read_queued(record: Stored) -> QueuedMessage:
         record["claim"],
         record["starts"],
     )
+    row.deferred_since = record["deferred_since"]
     return row
 
 

@@ -14,7 +14,18 @@ def statement(tables: Tables, sql: str) -> TextClause:
     prefix = ""
     if tables.schema:
         prefix = '"' + tables.schema.replace('"', '""').replace(":", "\\:") + '".'
-    names = ("outbox", "inbox", "history", "timeouts", "dead_letters", "progress", "children", "waiters", "schema")
+    names = (
+        "outbox",
+        "inbox",
+        "history",
+        "timeouts",
+        "dead_letters",
+        "progress",
+        "children",
+        "waiters",
+        "pauses",
+        "schema",
+    )
     return text(sql.format(**{name: f"{prefix}relayer_{name}" for name in names}))
 
 

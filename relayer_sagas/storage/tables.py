@@ -60,6 +60,13 @@ class Tables:
             Column("claimed_until", UtcDateTime),
             Column("starts", Integer),  # null until a claim on it expires; then the starts recorded since
             *_relation_columns(),
+            Column("lane", IDENTIFIER),  # see `queue.lanes`; while it is set, `ready_at` stands for `due_at`
+            Column("ready_at", UtcDateTime),
+            Column("is_running", Boolean),  # true from when a limit lets it through; else null
+            Column("deferred_since", UtcDateTime),
+            _partial("relayer_outbox_lane", "lane IS NOT NULL", "consumer", "lane", "seq"),
+            _partial("relayer_outbox_urgent", "priority > 0 AND due_at IS NOT NULL", "consumer", "due_at"),
+            _partial("relayer_outbox_running", "is_running IS NOT NULL", "consumer"),
             _partial("relayer_outbox_due", "due_at IS NOT NULL", "consumer", "due_at", "seq"),
             _partial("relayer_outbox_line", "line IS NOT NULL", "line", "seq"),
             _partial("relayer_outbox_held", "held_since IS NOT NULL", "subject", "due_at"),
@@ -174,6 +181,32 @@ class Tables:
             Column("expires_at", UtcDateTime, nullable=False),
         )
 
+        self.pauses = Table(
+            "relayer_pauses",
+            metadata,
+            Column("name", IDENTIFIER, primary_key=True),
+            Column("paused_at", UtcDateTime, nullable=False),
+        )
+        # See `queue.usage`.
+        self.starts = Table(
+            "relayer_starts",
+            metadata,
+            Column("name", IDENTIFIER, primary_key=True),
+            Column("number", BigInteger, primary_key=True, autoincrement=False),
+            Column("expires_at", UtcDateTime, nullable=False),
+        )
+        self.schedules = Table(
+            "relayer_schedules",
+            metadata,
+            Column("name", IDENTIFIER, primary_key=True),
+            Column("rule", Text, nullable=False),
+            Column("since", UtcDateTime, nullable=False),  # the ticks up to here are dealt with
+            Column("served_at", UtcDateTime, nullable=False),  # by a worker that has this rule
+            Column("last_tick", UtcDateTime),
+            Column("next_tick", UtcDateTime),
+            Column("error", Text),  # of the last tick
+        )
+
 
 @cache
 def tables_in(schema: str | None) -> Tables:
@@ -208,7 +241,7 @@ def _address_columns() -> list[Column[Any]]:
 
 def _relation_columns() -> list[Column[Any]]:
     """As `_address_columns`. Version 2 added them, so they come last."""
-    return [Column("step", Text), Column("sender", IDENTIFIER), Column("link", Text)]
+    return [Column("step", Text), Column("sender", IDENTIFIER), Column("link", Text), Column("priority", Integer)]
 
 
 def _partial(name: str, where: str, *columns: str) -> Index:
@@ -217,4 +250,4 @@ def _partial(name: str, where: str, *columns: str) -> Index:
 
 ENVELOPE_COLUMNS = tuple(column.name for column in _envelope_columns())  # with the consumer
 ADDRESSED_COLUMNS = (*ENVELOPE_COLUMNS, *(column.name for column in (*_address_columns(), *_relation_columns())))
-QUEUED_COLUMNS = (*ADDRESSED_COLUMNS, "seq", "attempts", "held_since", "claim", "starts")
+QUEUED_COLUMNS = (*ADDRESSED_COLUMNS, "seq", "attempts", "held_since", "claim", "starts", "deferred_since")

@@ -22,6 +22,9 @@ _AFTER = {
     "relayer_outbox_step": ("relayer_outbox", "step IS NOT NULL", "subject"),
     "relayer_outbox_link": ("relayer_outbox", "link IS NOT NULL", "sender", "seq"),
     "relayer_outbox_later": ("relayer_outbox", "due_at > created_at AND timeout IS NULL", "message_id"),
+    "relayer_outbox_lane": ("relayer_outbox", "lane IS NOT NULL", "consumer", "lane", "seq"),
+    "relayer_outbox_urgent": ("relayer_outbox", "priority > 0 AND due_at IS NOT NULL", "consumer", "due_at"),
+    "relayer_outbox_running": ("relayer_outbox", "is_running IS NOT NULL", "consumer"),
     "relayer_dead_letters_sender": ("relayer_dead_letters", "sender IS NOT NULL", "sender", "seq"),
     "relayer_children_parent": ("relayer_children", "", "parent", "child"),
     "relayer_children_running": ("relayer_children", "status IS NULL", "child"),
@@ -53,9 +56,17 @@ def _identifier() -> sa.Text:
 
 def _new_columns(schema: str | None) -> list[sa.Column[Any]]:
     """They may be null and have no default, so no table is rewritten."""
+    moment = sa.DateTime(timezone=True)
+    relations: dict[str, Any] = {
+        "step": sa.Text(),
+        "sender": _identifier(),
+        "link": sa.Text(),
+        "priority": sa.Integer(),
+    }
+    waiting = {"lane": _identifier(), "ready_at": moment, "is_running": sa.Boolean(), "deferred_since": moment}
     added: dict[str, dict[str, Any]] = {
-        "relayer_outbox": {"step": sa.Text(), "sender": _identifier(), "link": sa.Text()},
-        "relayer_dead_letters": {"step": sa.Text(), "sender": _identifier(), "link": sa.Text()},
+        "relayer_outbox": relations | waiting,
+        "relayer_dead_letters": relations,
         "relayer_history": {"step": sa.Text(), "sender": _identifier()},
         "relayer_documents": {"saga_step": sa.String(100)},
     }
@@ -96,6 +107,30 @@ def _new_tables(schema: str | None) -> list[sa.Table]:
             sa.Column("subject", _identifier(), primary_key=True),
             sa.Column("channel", _identifier(), primary_key=True),
             sa.Column("expires_at", sa.DateTime(timezone=True), nullable=False),
+        ),
+        sa.Table(
+            "relayer_pauses",
+            metadata,
+            sa.Column("name", _identifier(), primary_key=True),
+            sa.Column("paused_at", sa.DateTime(timezone=True), nullable=False),
+        ),
+        sa.Table(
+            "relayer_starts",
+            metadata,
+            sa.Column("name", _identifier(), primary_key=True),
+            sa.Column("number", sa.BigInteger, primary_key=True, autoincrement=False),
+            sa.Column("expires_at", sa.DateTime(timezone=True), nullable=False),
+        ),
+        sa.Table(
+            "relayer_schedules",
+            metadata,
+            sa.Column("name", _identifier(), primary_key=True),
+            sa.Column("rule", sa.Text, nullable=False),
+            sa.Column("since", sa.DateTime(timezone=True), nullable=False),
+            sa.Column("served_at", sa.DateTime(timezone=True), nullable=False),
+            sa.Column("last_tick", sa.DateTime(timezone=True)),
+            sa.Column("next_tick", sa.DateTime(timezone=True)),
+            sa.Column("error", sa.Text),
         ),
     ]
 

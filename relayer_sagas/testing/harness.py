@@ -23,7 +23,7 @@ from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.messages.steps import FlowStep
 from relayer_sagas.sagas.access import Sagas
 from relayer_sagas.sagas.records import HistoryEntry
-from relayer_sagas.testing.database import scratch
+from relayer_sagas.storage.queue import outbox
 from relayer_sagas.testing.errors import HarnessError
 from relayer_sagas.testing.faults import Faults
 from relayer_sagas.testing.focus import Focus
@@ -93,7 +93,7 @@ class Harness:
     def send(self, message: object, *, run: bool = True, **fields: Any) -> str:
         """Send a message or an `Envelope`, then run until idle, unless `run` is false. Returns its id.
 
-        `fields` are those of `app.send`: `id`, `source`, `tenant`, `correlation_id`, `headers`, `after` and `at`.
+        `fields` are those of `app.send`, such as `id`, `tenant`, `after` and `priority`.
         """
         if fields and isinstance(message, Envelope):
             raise HarnessError(f"An Envelope is sent as it is. Leave out {', '.join(fields)}.")
@@ -234,25 +234,29 @@ class Harness:
 
     def _run(self) -> int:
         delivered = Counter[str]()
+        self._sandbox.tick()
         while self._deliver_one(delivered):
             pass
         return delivered.total()
 
     def _deliver_one(self, delivered: Counter[str]) -> bool:
         sandbox = self._sandbox
-        with sandbox.slot.transaction() as connection:
-            row = scratch.claim_oldest(sandbox.database, connection, sandbox.now)
-            if row and delivered.total() >= self._max_deliveries:
-                raise HarnessError(self._endless(delivered))
-        if row:
-            delivered[row.envelope.type] += 1
-            self._raise_error(sandbox.deliver(row))
-        return row is not None
+        if (row := sandbox.claim_next()) is None:
+            return False
+        if delivered.total() >= self._max_deliveries:
+            with sandbox.slot.transaction() as connection:
+                outbox.release(sandbox.database.tables, connection, [row])
+            raise HarnessError(self._endless(delivered))
+        attempt = sandbox.deliver(row)
+        delivered[row.envelope.type] += attempt.outcome is not Outcome.POSTPONED or attempt.error is not None
+        self._raise_error(attempt)
+        return True
 
     def _work_for_waiter(self, seconds: float, *, stepwise: bool) -> bool:
         """In place of waiting: deliver what is due, or else move the clock to whatever is next."""
 
         def work() -> bool:
+            self._sandbox.tick()
             if self._deliver_one(self._delivered) if stepwise else self._run():
                 return True
             self._delivered.clear()
@@ -277,8 +281,7 @@ class Harness:
     def _skip_to_next(self, until: datetime) -> bool:
         """Move the clock to the next thing that falls due. If there is none by then, to then, and return False."""
         sandbox = self._sandbox
-        with sandbox.slot.transaction(write=False) as connection:
-            due = scratch.next_due(sandbox.database, connection, sandbox.now)
+        due = sandbox.next_due()
         sandbox.now = min(due or until, until)
         return sandbox.now == due
 
@@ -298,8 +301,7 @@ class Harness:
             raise HarnessError(f"There is no consumer named {name!r}. There are: {', '.join(registry.consumers)}.")
         targets: list[MessageType | FlowStep] = []
         for _, step, named in find_step(sandbox.wiring.catalog, message) if is_step(message) else ():
-            is_a_message = named.action == "step" and step.awaits and not step.is_outside
-            targets += step.awaits if is_a_message else [named]
+            targets += step.awaits if named.action == "step" and step.runs_on_receipt else [named]
         self._faults.add(targets or message_types(message), name, error, require_count(times, "times"))
         for consumer in (*registry.consumers.values(), sandbox.router.stubs.consumer):
             middleware = consumer.settings.middleware

@@ -27,7 +27,7 @@ from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sagas.stores import MappedStore
 from relayer_sagas.storage import urls
 from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.records import QueuedMessage
+from relayer_sagas.storage.records import ClaimRequest, LaneTurns, QueuedMessage
 from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.testing.database import scratch
 from relayer_sagas.testing.errors import HarnessError
@@ -69,6 +69,7 @@ class Sandbox:
         self.is_delivering = False
         self._is_stub_running = False
         self._attempts: list[Attempt] = []
+        self._turns: dict[str, LaneTurns] = {}
         self._loop = stack.enter_context(Loop()) if self.runtime.is_async else None
         metadatas = list(dict.fromkeys([*real.catalog.metadatas, *metadatas]))
 
@@ -83,6 +84,7 @@ class Sandbox:
         self.wiring = self._wiring_like(real)
         stack.callback(rewire, app, real)
         rewire(app, self.wiring)
+        self.call(self.tick)
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         if self._loop is None:
@@ -144,9 +146,46 @@ class Sandbox:
             }
         return sorted(saga_ids)
 
+    def tick(self) -> None:
+        """Send what the schedules have due."""
+        if self.wiring.schedules:
+            self.wiring.scheduler.catch_up(self.slot)
+
+    def next_due(self) -> datetime | None:
+        """When a row falls due, a rate limit has room again, or a schedule ticks."""
+        with self.slot.transaction(write=False) as connection:
+            moments = [scratch.next_due(self.database, connection, self.now)]
+        moments += [each.gate.reopens_at for each in self.wiring.registry.consumers.values() if each.gate]
+        moments += [self.wiring.scheduler.next_tick] if self.wiring.schedules else []
+        return min((each for each in moments if each and each > self.now), default=None)
+
+    def claim_next(self) -> QueuedMessage | None:
+        with self.slot.transaction() as connection:
+            if row := scratch.claim_oldest(self.database, connection, self.now):
+                return row
+        for name, consumer in self.wiring.registry.consumers.items():
+            while consumer.gate and not consumer.gate.is_closed:
+                turns = self._turns.setdefault(name, LaneTurns(consumer.gate.is_open))
+                claimed = self.database.dialect.claim(self.slot, ClaimRequest({name: 1}, 1, DEFAULT_LEASE, turns=turns))
+                if claimed.rows:
+                    return claimed.rows[0]
+                if not claimed.found.get(name):
+                    break
+        return None
+
+    def lift_limits(self) -> None:
+        self.database.dialect.lane_rules.clear()
+        for consumer in self.wiring.registry.consumers.values():
+            consumer.gate = None
+
     def deliver(self, row: QueuedMessage) -> Attempt:
         """Run a claimed row through the real pipeline."""
-        return self._attend(row.consumer, self.runner(row.consumer).process, self.slot, [row], DEFAULT_LEASE)
+
+        def process() -> None:
+            if self.runner(row.consumer).process(self.slot, [row], DEFAULT_LEASE) == [None] and row.claim is None:
+                self._attempts.append(Attempt(row, Outcome.POSTPONED, None))  # a limit has set it aside
+
+        return self._attend(row.consumer, process)
 
     def receive(self, consumer: Consumer, envelope: Envelope) -> Attempt:
         return self._attend(consumer.name, self.runner(consumer.name).receive, envelope)
@@ -210,6 +249,8 @@ class Sandbox:
         wiring = Wiring.of(environment, real.catalog.known, _for_a_test)
         for spec in real.specs:
             bind(spec, wiring, is_checked=True)
+        for schedule in real.schedules.values():
+            wiring.scheduler.add(schedule)
         self.router.stubs = Stubs(wiring.registry)
         wiring.registry.add(Runner(self.router.stubs.consumer))
         return wiring

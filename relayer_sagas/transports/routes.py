@@ -60,6 +60,8 @@ def add_route(
 class Route:
     """Everything that goes to one topic, so that order for a key holds across message types."""
 
+    gate = None
+
     def __init__(self, environment: Environment, topic: Topic) -> None:
         self.topic = topic
         self._system = type(topic.broker).__name__.lower()
@@ -129,6 +131,8 @@ class Route:
                 now = dialect.now(connection)
                 published = [row for row in mine if errors[row] is None]
                 publications.remove(tables, connection, published)
+                if paused_or_lost := [row for row in rows if row not in errors]:
+                    outbox.release(tables, connection, paused_or_lost)
                 if unsent := [row for row in mine if isinstance(errors[row], BrokerUnavailableError)]:
                     outbox.release(tables, connection, unsent)
                 verdicts = {

@@ -54,10 +54,10 @@ class Backlog:
         self._claimed_at = 0.0
         self._idle: list[Event] = []
 
-    def want(self, consumer: str | None = None) -> None:
+    def want(self, consumer: str | None = None, *, is_urgent: bool = False) -> None:
         """There may be something to claim for this consumer, or for any."""
         with self._lock:
-            self._want(consumer)
+            self._want(consumer, is_urgent=is_urgent)
             if not self._is_claiming:
                 self._wake_one()
 
@@ -83,7 +83,7 @@ class Backlog:
             return None
 
     def claim(self, slot: ConnectionSlot, request: ClaimRequest) -> None:
-        claimed = Claimed([], request.quotas)  # if it fails, all are still wanted
+        claimed, began = Claimed([], request.quotas), monotonic()  # if it fails, all are still wanted
         try:
             slot.ensure_deliverable()
             claimed = slot.database.dialect.claim(slot, request)
@@ -95,11 +95,13 @@ class Backlog:
                 for row in claimed.rows:
                     self._adopt(row)
                 is_full = sum(claimed.found.values()) >= request.limit
-                for name, count in claimed.found.items():
-                    if is_full or count >= request.quotas[name]:
-                        self._want(name)
-                        self._shares[name].is_deep = True
-                        self.is_deep = True
+                for name, quota in request.quotas.items():
+                    share = self._shares[name]
+                    if has_more := name in claimed.found and (is_full or claimed.found[name] >= quota):
+                        self._active[name] = share
+                        share.is_wanted = share.is_deep = self.is_deep = True
+                    rows = [row for row in claimed.rows if row.consumer == name]
+                    share.note_claim(rows, self._claimed_at - began, has_more=has_more)
                 if request.skip:
                     self._shares[next(iter(request.quotas))].note_skip(request.skip, claimed)
 
@@ -114,16 +116,17 @@ class Backlog:
             if rows[0].starts:
                 self._has_suspect = False
             self._shares[rows[0].consumer].finish(len(rows), saga_ids, seconds)
-            # What it sent or woke is announced, but not the next of an order group.
+            # What it sent or woke is announced, but not the next of an order group, nor a share that it has left.
             if not self._is_told:
-                self._want(None)
-            elif any(row.order_group for row in rows):
+                self._want(None, is_urgent=(rows[0].priority or 0) > 0)
+            elif any(row.order_group for row in rows) or self.processors[rows[0].consumer].gate:
                 self._want(rows[0].consumer)
 
     def lease_for(self, consumer: str) -> float | None:
         """A send is taken over only when nothing else can be due, so it overtakes nothing."""
         is_idle = not self._is_claiming and all(share.is_idle for share in tuple(self._active.values()))
-        is_served = consumer in self.processors and not self.processors[consumer].is_paused
+        processor = self.processors.get(consumer)
+        is_served = processor is not None and not (processor.is_paused or processor.gate)
         return self._lease if is_idle and is_served else None
 
     def adopt(self, row: QueuedMessage) -> None:
@@ -152,14 +155,14 @@ class Backlog:
             while self._idle:
                 self._wake_one()
 
-    def _want(self, consumer: str | None) -> None:
+    def _want(self, consumer: str | None, *, is_urgent: bool = False) -> None:
         for name in self._shares if consumer is None else (consumer,):
             share = self._active[name] = self._shares[name]
-            share.is_wanted = True
+            share.want(is_urgent=is_urgent)
 
     def _adopt(self, row: QueuedMessage) -> None:
         share = self._active[row.consumer] = self._shares[row.consumer]
-        share.waiting[row] = monotonic()
+        share.add(row)
 
     def _wake_one(self) -> None:
         if self._idle:
@@ -190,18 +193,23 @@ class Backlog:
 
     def _claims_first(self, wanting: list[Share], runnable: Share) -> bool:
         is_quick = runnable.seconds_each * runnable.processor.batch_size < _BETWEEN_CLAIMS
-        if is_quick and monotonic() - self._claimed_at < _BETWEEN_CLAIMS:
+        if (
+            is_quick
+            and not any(share.is_urgent for share in wanting)
+            and monotonic() - self._claimed_at < _BETWEEN_CLAIMS
+        ):
             return False
         return min(map(self._rank, wanting)) < self._rank(runnable)
 
     def _plan(self, wanting: list[Share]) -> ClaimRequest:
         wanting.sort(key=self._rank)
         crowded = wanting[0].crowded()
-        shares = wanting[:1] if crowded else [share for share in wanting if not share.crowded()]
-        skips = [share.begin_claim(crowded) for share in shares]
+        goes_alone = crowded or wanting[0].turns
+        shares = wanting[:1] if goes_alone else [share for share in wanting if not (share.crowded() or share.turns)]
         quotas = {share.processor.name: share.quota for share in shares}
-        self._is_claiming = True
-        return ClaimRequest(quotas, max(len(quotas), *quotas.values()), self._lease, skips[0], _LARGEST_WAITING_BODY)
+        skips = [share.begin_claim(crowded) for share in shares]
+        self._is_claiming, limit = True, max(len(quotas), *quotas.values())
+        return ClaimRequest(quotas, limit, self._lease, skips[0], _LARGEST_WAITING_BODY, shares[0].turns)
 
     def _start(self, share: Share, first: QueuedMessage) -> list[QueuedMessage]:
         share.spent = self._least_spent = max(share.spent, self._least_spent)

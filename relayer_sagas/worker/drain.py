@@ -20,9 +20,8 @@ def drain(registry: Registry, settings: Settings | None = None) -> int:
     with ExitStack() as stack:
         slot = stack.enter_context(ConnectionSlot(registry.environment.database))
         slot.ensure_deliverable()
-        for name in backlog.processors:
-            for service in registry.services[name]:
-                stack.callback(service.start(1, draining=True), settings.stop_timeout)
+        for service in registry.services_of(backlog.processors):
+            stack.callback(service.start(1, draining=True), settings.stop_timeout)
         stack.callback(_release, slot, backlog, 0.0)
         while work := backlog.next(None):
             started = monotonic()

@@ -9,6 +9,7 @@ from relayer_sagas.base.errors import DatabaseUnavailableError
 from relayer_sagas.base.runtime import Event, Runtime
 from relayer_sagas.delivery.environment import Environment
 from relayer_sagas.storage.database import Database
+from relayer_sagas.storage.records import URGENT
 from relayer_sagas.worker.backlog import Backlog
 from relayer_sagas.worker.settings import Settings
 
@@ -36,9 +37,10 @@ class Shared:
 
     def hear(self, consumer: str | None) -> bool:
         """There is work for this consumer, or for any. Returns whether this worker serves it."""
-        is_served = not self.is_stopping and (consumer is None or consumer in self.backlog.processors)
+        name = consumer and consumer.removesuffix(URGENT)
+        is_served = not self.is_stopping and (name is None or name in self.backlog.processors)
         if is_served:
-            self.backlog.want(consumer)
+            self.backlog.want(name, is_urgent=name != consumer)
         return is_served
 
     def note_outage(self, error: DatabaseUnavailableError) -> None:

@@ -94,8 +94,8 @@ class Supervisor:
         self._shared = shared = Shared(environment, settings, self._backlog, database.side_engine(), runtime.event())
         self._wake_up = runtime.event()
         try:
-            for name in processors:
-                self._stop_services += [each.start(concurrency, draining=False) for each in registry.services[name]]
+            for service in registry.services_of(processors):
+                self._stop_services.append(service.start(concurrency, draining=False))
         except BaseException:
             for stop in self._stop_services:
                 stop(settings.stop_timeout)
@@ -152,7 +152,7 @@ class Supervisor:
         self._housekeeper.announce(consumers)
 
     def expect(self, delay: float) -> None:
-        if delay < 2 * self._settings.poll_interval and len(self._expected) < 1000:
+        if delay < 10 * self._settings.poll_interval and len(self._expected) < 1000:
             heapq.heappush(self._expected, monotonic() + delay + 0.002)
             self._wake_up.set()
 
@@ -180,9 +180,10 @@ class Supervisor:
             elif not executor.job.is_alive() and not self._is_stopping:
                 self._executors[index] = Executor(self._shared)
         if self._shared.database.dialect.is_remote:
-            for part in (*self._executors, self._housekeeper, self._listener, self._shared.environment.renewals):
-                if part and part.slot:
-                    self._check_for_silence(part.slot, now)
+            helpers = (self._housekeeper, self._listener, self._shared.environment.renewals, self._registry().scheduler)
+            for part in (*self._executors, *helpers):
+                if slot := getattr(part, "slot", None):
+                    self._check_for_silence(slot, now)
 
     def _replace(self, index: int, work: Work) -> None:
         """A thread cannot be interrupted, so one past its time limit is left behind, with nothing to commit."""

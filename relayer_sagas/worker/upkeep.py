@@ -8,7 +8,7 @@ from time import monotonic
 from relayer_sagas.base.errors import DatabaseUnavailableError
 from relayer_sagas.delivery import telemetry
 from relayer_sagas.storage.connection import WatchedConnection
-from relayer_sagas.storage.queue import inbox, outbox
+from relayer_sagas.storage.queue import inbox, outbox, usage
 from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.worker.sampling import sample_queues
 from relayer_sagas.worker.shared import Shared
@@ -103,7 +103,10 @@ class Housekeeper:
             self._purge_at = monotonic() + _PURGE_SECONDS
         elif monotonic() >= self._purge_at:
             with self.slot.transaction() as connection:
-                before = database.now(connection) - worker.environment.inbox_retention
+                now = database.now(connection)
+                before = now - worker.environment.inbox_retention
+                if database.dialect.lane_rules:
+                    usage.purge(database.tables, connection, now)
                 is_done = inbox.purge(database.tables, connection, before, _PURGE_ROWS) < _PURGE_ROWS
             self._purge_at = monotonic() + (_PURGE_SECONDS if is_done else 0.0)
         if monotonic() >= self._sample_at:

@@ -52,7 +52,9 @@ def measure(name, args):
             for column, contenders in suite.columns.items():
                 for label in chosen(contenders, args.only):
                     command = resized(contenders[label], suite.size * args.size)
-                    runs[column][label].append(result := run(command, url, name not in ("hot", "waking"), args.against))
+                    runs[column][label].append(
+                        result := run(command, url, name not in ("hot", "waking", "limits"), args.against)
+                    )
                     print(f"{name}: {command}: {result}", file=sys.stderr)
     return {column: {label: medians(results) for label, results in rows.items()} for column, rows in runs.items()}
 

@@ -96,6 +96,10 @@ SUITES = {
         }
     ),
     "waking": listing({"in another process": "flows --mode waking --sagas 320"}),
+    "limits": listing({kind: f"limits fleet {kind}" for kind in ("free", "concurrency", "rate")}),
+    "beside": listing({kind: f"limits beside {kind}" for kind in ("free", "paused", "limited", "tenants")}),
+    "overtaking": listing({kind: f"limits overtaking {kind}" for kind in ("priority", "fair")}),
+    "idle-limited": listing({kind: f"limits idle {kind}" for kind in ("free", "limited")}),
     "latency": listing(
         {
             DEFAULT: "product --latency --sagas 220",

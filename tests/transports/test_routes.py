@@ -10,6 +10,7 @@ import pytest
 from sqlalchemy.orm import Session
 
 from relayer_sagas import ConfigurationError, Envelope, EnvelopeHook, HookFailure, Relayer, Saga
+from relayer_sagas.operations import Operations
 from relayer_sagas.transports import read_cloudevent
 from relayer_sagas.transports.nats import Nats
 from tests.flows import travel
@@ -293,3 +294,20 @@ def test_a_withdrawn_command_is_not_published_even_if_it_was_claimed(url, nats):
         assert [travel.story(app, key).count("withdrawal stock.reserve discarded") for key in (1, 2, 3)] == [1, 1, 0]
     seen = published(queue, 4, and_no_more=True)
     assert sorted(seen) == [("cancel", 1), ("cancel", 2), ("cancel", 3), ("reserve", 3)]
+
+
+def test_a_paused_route_publishes_nothing_even_of_what_was_claimed(url, nats):
+    class Pausing(EnvelopeHook):
+        def before_dispatch(self, envelope, ctx):
+            if json.loads(envelope.body)["order_id"] == 10:
+                operations.pause(name)
+
+    queue = run(declared(nats))
+    with closing(SyncApp(url)) as app:
+        operations, name = Operations(app), f"route:nats:{queue.name}"
+        routed(None, queue, app, hooks=[Pausing()]).create_tables()
+        app.post(*map(Reserve, range(20)))
+        assert (app.run_until_idle(), app.scalars("SELECT claim FROM relayer_outbox")) == (11, [None] * 9)
+        operations.resume(name)
+        assert app.run_until_idle() == 9
+    assert len(published(queue, 20, and_no_more=True)) == 20

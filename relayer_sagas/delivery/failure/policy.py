@@ -61,6 +61,8 @@ class FailurePolicy:
                 return Verdict(Outcome.DEAD_LETTERED, error.__cause__ or _given_up(summary(error), error))
             case interruptions.Retry():
                 return self._retry(_given_up(summary(error), error), row, now, error.after)
+            case interruptions.Defer():
+                return self._defer(error, row, now)
             case interruptions.Early():
                 # A flow that has just moved may move again as this is recorded, and miss it.
                 quiet = (now - max(row.held_since or now, error.changed_at)).total_seconds()
@@ -97,6 +99,14 @@ class FailurePolicy:
         if delay is None:
             delay = self.delays[row.attempts] * (1 + random.uniform(-self.jitter, self.jitter) if self.jitter else 1)
         return Verdict(Outcome.RETRYING, error, now + timedelta(seconds=delay))
+
+    def _defer(self, error: interruptions.Defer, row: QueuedMessage, now: datetime) -> Verdict:
+        limit = timedelta(seconds=self.hold_limit)
+        if now - (row.deferred_since or now) < limit:
+            return Verdict(Outcome.POSTPONED, error, now + timedelta(seconds=error.after))
+        return self._act(
+            self.after_hold, _given_up(f"It was deferred for longer than its limit, {limit}.", error), row, now
+        )
 
     def _hold(self, error: BaseException, row: QueuedMessage, now: datetime) -> Verdict:
         since = row.held_since or now

@@ -9,7 +9,7 @@ from functools import partial
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
-from relayer_sagas.base.interruptions import Obsolete
+from relayer_sagas.base.interruptions import Defer, Obsolete
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery.failure.policy import Verdict
 from relayer_sagas.delivery.failure.text import for_log, report, summary
@@ -27,8 +27,11 @@ _HEAD_START = timedelta(seconds=5)
 def record(dialect: Dialect, connection: Connection, row: QueuedMessage, verdict: Verdict, now: datetime) -> bool:
     """For a row that the caller has locked. Returns whether it has left its order group, which must then advance."""
     tables, error = dialect.tables, verdict.error
-    if verdict.at and verdict.outcome is Outcome.RETRYING:
-        _write_texts(connection, partial(outbox.retry, tables, connection, row, verdict.at), summary(error))
+    if verdict.at and (verdict.outcome is Outcome.RETRYING or isinstance(error, Defer)):
+        if isinstance(error, Defer):
+            outbox.defer(tables, connection, row, row.deferred_since or now, verdict.at)
+        else:
+            _write_texts(connection, partial(outbox.retry, tables, connection, row, verdict.at), summary(error))
         if row.forestalls is not None:
             timeouts.put_off(tables, connection, row.saga_id or "", row.forestalls, verdict.at + _HEAD_START)
         return False
@@ -68,6 +71,8 @@ def log(row: QueuedMessage, verdict: Verdict, now: datetime) -> None:
             logger.log(level, "%s is discarded. %s", what, why)
         case Outcome.REJECTED:
             logger.warning("%s failed, so its saga is rejected and compensates. %s", what, why)
+        case Outcome.POSTPONED if isinstance(verdict.error, Defer):
+            logger.info("%s is deferred for %.3g s.", what, verdict.error.after)
         case Outcome.POSTPONED:
             logger.debug("%s is held until its saga changes.", what)
 

@@ -9,6 +9,7 @@ from relayer_sagas.base.durations import schedule
 from relayer_sagas.base.errors import ConfigurationError, MessageError, UnknownMessageError
 from relayer_sagas.delivery import telemetry
 from relayer_sagas.delivery.effects import Outgoing
+from relayer_sagas.delivery.limits import checked_priority
 from relayer_sagas.messages.declare import MessageType, message_type
 from relayer_sagas.messages.envelope import Envelope, new_id
 from relayer_sagas.messages.serializer import Serializer
@@ -90,6 +91,7 @@ class Router:
         headers: Mapping[str, str] | None,
         after: timedelta | None,
         at: datetime | None,
+        priority: int | None = None,
     ) -> Outgoing:
         kind, envelope = self.wrap(
             message,
@@ -102,6 +104,10 @@ class Router:
         )
         key = kind.key_of(message) if kind.key_fields else envelope.correlation_id
         rows = [destination.row_for(envelope, key) for destination in self.destinations_of(kind)]
+        if priority is not None:
+            priority = checked_priority(priority)
+            for row in rows:
+                row.priority = priority
         if after is not None or at is not None:
             moment, delay = schedule(after, at)
             for row in rows:

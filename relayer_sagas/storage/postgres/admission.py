@@ -21,6 +21,7 @@ _LONGEST_MS = 2**31 - 1 - _SERVER_GRACE_MS
 _NOW = "coalesce(CAST(:now AS timestamptz), now())"
 _SET_UP = f"""now() AS began, pg_backend_pid() AS pid,
     set_config('statement_timeout', :limit, true), {against_silence(":idle")}"""
+_IS_UNPAUSED = "NOT EXISTS (SELECT FROM {pauses} WHERE name = :pausable)"
 _RESULT = ("taken", "admitted", "began", "pid")
 
 LIMIT_TIME = text(f"SELECT {_SET_UP}")
@@ -35,6 +36,7 @@ def values(rows: Sequence[QueuedMessage], time_limit: float, now: datetime | Non
     """For `of_one` or `of_many`, by the number of rows."""
     given = [{"seq": row.seq, "claim": row.claim, "id": row.envelope.id, "scope": row.scope} for row in rows]
     shared = limits(time_limit) | {"now": now, "consumer": rows[0].consumer}
+    shared["pausable"] = "" if rows[0].has_run else rows[0].consumer
     return shared | (given[0] if len(rows) == 1 else {"rows": as_json(given)})
 
 
@@ -52,8 +54,9 @@ def read(record: Sequence[Any], rows: Sequence[QueuedMessage]) -> tuple[list[Adm
 def of_one(tables: Tables) -> Select[Any]:
     seq = "CAST(:seq AS bigint)"
     steps = {
-        "relayer_removed": f"DELETE FROM {{outbox}} WHERE seq = {seq} AND claim = CAST(:claim AS bigint) RETURNING 1",
-        "relayer_taken": f"SELECT WHERE {seq} IS NULL OR EXISTS (SELECT FROM relayer_removed)",
+        "relayer_removed": f"""DELETE FROM {{outbox}}
+            WHERE seq = {seq} AND claim = CAST(:claim AS bigint) AND {_IS_UNPAUSED} RETURNING 1""",
+        "relayer_taken": f"SELECT WHERE ({seq} IS NULL AND {_IS_UNPAUSED}) OR EXISTS (SELECT FROM relayer_removed)",
         "relayer_admitted": f"""{INSERT_IDENTITY} SELECT :id, :scope, :consumer, {_NOW}, NULL FROM relayer_taken
             {FINISH_IDENTITY} WHERE known.pending = {seq} RETURNING 1""",
     }
@@ -72,6 +75,7 @@ def of_many(tables: Tables) -> Executable:
     taken AS (
         DELETE FROM {{outbox}}
         WHERE seq = ANY (ARRAY(SELECT seq FROM given)) AND ((seq, claim) IN (SELECT seq, claim FROM given)) IS TRUE
+            AND {_IS_UNPAUSED}
         RETURNING seq),
     admitted AS (
         {INSERT_IDENTITY} SELECT id, scope, :consumer, {_NOW}, NULL

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from time import monotonic
 
-from sqlalchemy import text
+from sqlalchemy import Connection, text
 
 from relayer_sagas.storage.connection import Transactions
 from relayer_sagas.storage.postgres import limits
@@ -22,22 +22,28 @@ _SET_UP = text(f"""SELECT statement_timestamp(),
     set_config('jit', 'off', true), set_config('synchronous_commit', 'off', true), {limits.OF_WRITING}""")
 
 # ARRAY() runs once whatever the plan; as a join, the limited query could run for each row.
+_SOME = "SELECT * FROM ({} LIMIT CAST(quota.value AS integer) FOR UPDATE SKIP LOCKED) AS found"
 _CHOSEN = f"""seq = ANY (ARRAY(
     SELECT seq FROM (
-        SELECT due.seq, quota.ordinality,
-            row_number() OVER (PARTITION BY quota.ordinality ORDER BY due.due_at, due.seq) AS turn
-        FROM json_each_text(CAST(CAST(:quotas AS text) AS json)) WITH ORDINALITY AS quota, LATERAL (
-            SELECT seq, due_at FROM {{outbox}} WHERE consumer = quota.key AND {claims.IS_DUE}
-            ORDER BY due_at, seq LIMIT CAST(quota.value AS integer) FOR UPDATE SKIP LOCKED) AS due
-    ) AS turns ORDER BY turn, ordinality LIMIT :limit))"""
+        SELECT due.seq, quota.ordinality, CAST(quota.value AS integer) AS most,
+            row_number() OVER (PARTITION BY quota.ordinality ORDER BY due.rank, due.since, due.seq) AS turn
+        FROM (
+            SELECT * FROM json_each_text(CAST(CAST(:quotas AS text) AS json)) WITH ORDINALITY AS quota
+            WHERE {claims.IS_UNPAUSED} OFFSET 0
+        ) AS quota, LATERAL ({" UNION ".join(map(_SOME.format, claims.CANDIDATES))}) AS due
+    ) AS turns WHERE turn <= most ORDER BY turn, ordinality LIMIT :limit))"""
+
+
+def prepare(connection: Connection, given_time: Callable[[], datetime | None]) -> datetime:
+    server_time: datetime = connection.execute(_SET_UP).scalar_one()
+    return given_time() or server_time.astimezone(UTC)
 
 
 def claim(
     tables: Tables, slot: Transactions, request: ClaimRequest, given_time: Callable[[], datetime | None]
 ) -> Claimed:
     with slot.transaction(sets_limits=True) as connection:
-        server_time: datetime = connection.execute(_SET_UP).scalar_one()
-        now = given_time() or server_time.astimezone(UTC)
+        now = prepare(connection, given_time)
         if request.skip:
             return claims.lock_and_claim(tables, connection, request, now)
         values = claims.values(request, now) | {"quotas": as_json(request.quotas), "limit": request.limit}

@@ -27,7 +27,7 @@ from relayer_sagas.storage.postgres import (
 )
 from relayer_sagas.storage.postgres.catalog import Catalog
 from relayer_sagas.storage.postgres.fast.paths import FastPaths
-from relayer_sagas.storage.queue import order_groups
+from relayer_sagas.storage.queue import order_groups, writes
 from relayer_sagas.storage.records import (
     Admitted,
     Claimed,
@@ -126,7 +126,10 @@ class PostgresDialect(UpsertingDialect):
     def prefer_indexes(self, connection: Connection) -> None:
         connection.execute(arrivals.SET_UP)
 
-    def lock_creation(self, connection: Connection, names: Collection[str]) -> None:
+    def prepare_claim(self, connection: Connection) -> datetime:
+        return claims.prepare(connection, self.given_time)
+
+    def lock_names(self, connection: Connection, names: Collection[str]) -> None:
         numbers = sorted(int(digest(self._channel, name)[:15], 16) for name in names)
         connection.execute(_LOCK_EACH, {"numbers": numbers})
 
@@ -200,6 +203,7 @@ class PostgresDialect(UpsertingDialect):
     def _write(
         self, connection: Connection, work: WriteSet, now: datetime | None, *, notify: bool, commit: bool
     ) -> set[str]:
+        writes.assign_lanes(work.sends, self.lane_rules)
         due, parts, tables = work.due(), merged_write.parts_of(work), self.tables
         if notify and due:
             parts["notify"] = [[self._channel, consumer] for consumer in due]

@@ -135,13 +135,14 @@ _PARTS = {
     },
     "sends": {
         "relayer_sent": f"""INSERT INTO {{outbox}}
-                ({", ".join(ADDRESSED_COLUMNS)}, created_at, due_at, claim, claimed_until)
+                ({", ".join(ADDRESSED_COLUMNS)}, created_at, due_at, claim, claimed_until, lane, ready_at)
             SELECT {decoded(ADDRESSED_COLUMNS)}, now,
-                CASE WHEN NOT parked THEN coalesce(at, now + make_interval(secs => delay)) END,
-                claim, statement_timestamp() + make_interval(secs => lease)
+                CASE WHEN NOT parked AND lane IS NULL THEN coalesce(at, now + make_interval(secs => delay)) END,
+                claim, statement_timestamp() + make_interval(secs => lease),
+                lane, CASE WHEN lane IS NOT NULL THEN now END
             FROM relayer_given, jsonb_to_recordset(parts -> 'sends') AS (
                 {declared(_OUTBOX, ADDRESSED_COLUMNS)},
-                at timestamptz, delay float8, parked boolean, claim bigint, lease float8)
+                at timestamptz, delay float8, parked boolean, claim bigint, lease float8, lane text)
             RETURNING seq, claim"""
     },
     "notify": {},
@@ -163,6 +164,8 @@ def parts_of(work: WriteSet) -> Parts:
         values.update(at=row.at, delay=row.delay, parked=is_parked)
         if row.claim is not None:
             values.update(claim=row.claim, lease=row.lease)
+        elif row.lane:
+            values["lane"] = row.lane
         sends.append(values)
     parts: Parts = {
         "started": work.started,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from functools import cache
 
-from sqlalchemy import Connection, Executable, bindparam, func, select
+from sqlalchemy import Connection, Executable, bindparam, func, select, union_all
 
 from relayer_sagas.storage.records import QueuedMessage
 from relayer_sagas.storage.tables import Tables
@@ -39,5 +39,6 @@ def _known(tables: Tables) -> Executable:
 @cache
 def _count_due(tables: Tables) -> Executable:
     table = tables.outbox
-    due = select(table.c.seq).where(table.c.consumer == bindparam("of"), table.c.due_at <= bindparam("now"))
+    own = select(table.c.seq).where(table.c.consumer == bindparam("of"))
+    due = union_all(own.where(table.c.due_at <= bindparam("now")), own.where(table.c.lane.is_not(None)))
     return select(func.count()).select_from(due.limit(bindparam("limit")).subquery())

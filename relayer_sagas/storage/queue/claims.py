@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import cache
 from itertools import zip_longest
-from operator import itemgetter
 from typing import Any
 
 from sqlalchemy import (
@@ -16,27 +15,40 @@ from sqlalchemy import (
     Integer,
     TextClause,
     bindparam,
+    func,
     or_,
     select,
+    text,
     tuple_,
 )
 from sqlalchemy import Row as Record
 
-from relayer_sagas.storage.queue import order_groups
+from relayer_sagas.storage.queue import order_groups, pauses
 from relayer_sagas.storage.queue.outbox import new_claim
-from relayer_sagas.storage.records import Claimed, ClaimRequest, Position, Skip, read_queued
+from relayer_sagas.storage.records import Claimed, ClaimRequest, Position, Skip, Stored, read_queued
 from relayer_sagas.storage.sql import columns, statement
 from relayer_sagas.storage.tables import QUEUED_COLUMNS, Tables
 from relayer_sagas.storage.types import UtcDateTime
 
-IS_DUE = "due_at <= :now AND (claimed_until IS NULL OR claimed_until <= :now)"
+_IS_FREE = "(claimed_until IS NULL OR claimed_until <= :now)"
+IS_READY = f"(due_at <= :now OR lane IS NOT NULL) AND {_IS_FREE}"
+IS_URGENT = text("priority > 0")  # as the index has it, and not as a parameter
+IS_UNPAUSED = "NOT EXISTS (SELECT 1 FROM {pauses} WHERE name = quota.key)"
+# A consumer's next rows are among the first of these: what is due, what waits in a lane, and what is due and urgent.
+_OWN = f"""SELECT seq, -coalesce(priority, 0) AS rank, coalesce(due_at, ready_at) AS since FROM {{outbox}}
+    WHERE consumer = quota.key AND {_IS_FREE}"""
+CANDIDATES = (
+    f"{_OWN} AND due_at <= :now ORDER BY due_at, seq",
+    f"{_OWN} AND lane IS NOT NULL ORDER BY lane, seq",
+    f"{_OWN} AND due_at <= :now AND {IS_URGENT} ORDER BY due_at",
+)
 _INSTANT = timedelta(microseconds=1)
 
 # A row that still bears a claim was with a worker that died or stalled, and may be why. Or that worker is alive,
 # and has just rolled back a slow attempt. So the row keeps its token, and is whoever's first acts on it.
 # `starts` is set first, for databases whose assignments see the ones before.
 _CLAIM = """UPDATE {outbox} SET starts = CASE WHEN claim IS NULL THEN starts ELSE coalesce(starts, 0) END,
-    claim = coalesce(claim, :claim), claimed_until = :until"""
+    claim = coalesce(claim, :claim), claimed_until = :until, due_at = coalesce(due_at, ready_at), lane = NULL"""
 
 # Rows are locked until the last of them has reached the worker, so only small bodies come with their claim.
 _SMALL = 2048
@@ -47,7 +59,7 @@ _RETURNED_SQL = ", ".join([*(_COMPUTED.get(name, name) for name in _RETURNED), f
 
 
 def values(request: ClaimRequest, now: datetime) -> dict[str, Any]:
-    """For `IS_DUE` and the claiming statements."""
+    """For `IS_READY` and the claiming statements."""
     return {"claim": new_claim(), "now": now, "until": now + timedelta(seconds=request.lease)}
 
 
@@ -58,26 +70,52 @@ def take_turns(request: ClaimRequest, due: Mapping[str, Sequence[int]]) -> list[
 
 def lock_and_claim(tables: Tables, connection: Connection, request: ClaimRequest, now: datetime) -> Claimed:
     outbox, skip = tables.outbox, request.skip
-    is_due = [outbox.c.due_at <= now, or_(outbox.c.claimed_until.is_(None), outbox.c.claimed_until <= now)]
-    if skip:
-        is_due += [or_(outbox.c.subject.is_(None), outbox.c.subject.not_in(skip.saga_ids)), *_after(tables, skip)]
-    oldest = select(outbox.c.seq).where(*is_due).order_by(outbox.c.due_at, outbox.c.seq)
-    oldest = oldest.with_for_update(skip_locked=True)
-    due = {
-        consumer: connection.scalars(oldest.where(outbox.c.consumer == consumer).limit(quota)).all()
-        for consumer, quota in request.quotas.items()
-    }
-    records: Sequence[Record[Any]] = []
-    if seqs := take_turns(request, due):
-        chosen: BindParameter[Any] = bindparam("seqs", expanding=True)
-        claiming = statement(tables, f"{_CLAIM} WHERE seq IN :seqs")
-        claiming = claiming.bindparams(chosen, bindparam("until", type_=UtcDateTime))
-        connection.execute(claiming, values(request, now) | {"seqs": seqs})
-        reading = statement(tables, f"SELECT {_RETURNED_SQL} FROM {{outbox}} WHERE seq IN :seqs").bindparams(chosen)
-        records = connection.execute(_typed(tables, reading), {"seqs": seqs}).all()
+    where = [or_(outbox.c.claimed_until.is_(None), outbox.c.claimed_until <= now)]
+    where += [or_(outbox.c.subject.is_(None), outbox.c.subject.not_in(skip.saga_ids))] if skip else []
+    since = func.coalesce(outbox.c.due_at, outbox.c.ready_at)
+    own = (
+        select(-func.coalesce(outbox.c.priority, 0), since, outbox.c.seq)
+        .where(*where)
+        .with_for_update(skip_locked=True)
+    )
+    is_due = outbox.c.due_at <= now
+    candidates = (
+        own.where(is_due, *(_after(tables, skip) if skip else ())).order_by(outbox.c.due_at, outbox.c.seq),
+        own.where(outbox.c.lane.is_not(None)).order_by(outbox.c.lane, outbox.c.seq),
+        own.where(is_due, IS_URGENT).order_by(outbox.c.due_at),
+    )
+    due = {}
+    for consumer, quota in request.quotas.items():
+        queries = (each.where(outbox.c.consumer == consumer, pauses.lacks(tables, consumer)) for each in candidates)
+        due[consumer] = [
+            each.seq for each in sorted({one for each in queries for one in connection.execute(each.limit(quota))})
+        ]
+    records = claim_locked(tables, connection, request, take_turns(request, due), now)
     looked_to = max(record.due_at for record in records) - _INSTANT if len(records) == request.limit else now
-    skipped_to = skip and _last_skipped(tables, connection, next(iter(request.quotas)), skip, looked_to)
+    skipped_to = skip.after if skip else None
+    if skip and not any(record.priority for record in records):  # which may have come from anywhere
+        skipped_to = _last_skipped(tables, connection, next(iter(request.quotas)), skip, looked_to)
     return finish(tables, connection, records, request, now)._replace(skipped_to=skipped_to)
+
+
+def claim_locked(
+    tables: Tables, connection: Connection, request: ClaimRequest, seqs: Sequence[int], now: datetime
+) -> Sequence[Record[Any]]:
+    if not seqs:
+        return ()
+    claiming, reading = _by_number(tables)
+    connection.execute(claiming, values(request, now) | {"seqs": seqs})
+    return connection.execute(reading, {"seqs": seqs}).all()
+
+
+@cache
+def _by_number(tables: Tables) -> tuple[Executable, Executable]:
+    chosen: BindParameter[Any] = bindparam("seqs", expanding=True)
+    claiming = statement(tables, f"{_CLAIM} WHERE seq IN :seqs").bindparams(
+        chosen, bindparam("until", type_=UtcDateTime)
+    )
+    reading = statement(tables, f"SELECT {_RETURNED_SQL} FROM {{outbox}} WHERE seq IN :seqs").bindparams(chosen)
+    return claiming, _typed(tables, reading)
 
 
 def _after(tables: Tables, skip: Skip) -> list[ColumnElement[bool]]:
@@ -111,10 +149,14 @@ def finish(
 ) -> Claimed:
     """Read the claimed rows, and give back those that must wait for an earlier one of their order group."""
     rows = []
-    for stored in sorted((record._mapping for record in records), key=itemgetter("due_at", "seq")):
+    for stored in sorted((record._mapping for record in records), key=_place):
         has_body = stored["body"] is not None
         rows.append(row := read_queued(stored if has_body else {**stored, "body": b""}))
         row.lease, row.size, row.has_body = request.lease, stored["size"], has_body
         if row.starts is not None:
             row.taken_until = now + timedelta(seconds=request.lease)
     return Claimed(order_groups.keep_heads(tables, connection, rows, now), Counter(row.consumer for row in rows))
+
+
+def _place(stored: Stored) -> tuple[int, datetime, int]:
+    return -(stored["priority"] or 0), stored["due_at"], stored["seq"]

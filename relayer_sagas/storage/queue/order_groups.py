@@ -98,5 +98,10 @@ def _advance(tables: Tables) -> Executable:
     first = _first_of(row, bindparam("of_group")).where(row.c.claim.is_(None))
     # This waits for its lock, or the wake-up could be lost. Only a claim can hold an unclaimed row, and it never waits.
     is_waiting = or_(outbox.c.due_at.is_(None), outbox.c.attempts == 0)
-    chosen = (outbox.c.seq == first.scalar_subquery(), outbox.c.claim.is_(None), is_waiting)
+    chosen: tuple[ColumnElement[bool], ...] = (
+        outbox.c.seq == first.scalar_subquery(),
+        outbox.c.claim.is_(None),
+        is_waiting,
+    )
+    chosen += (outbox.c.lane.is_(None), outbox.c.deferred_since.is_(None))
     return update(outbox).where(*chosen).values(due_at=bindparam("now"))

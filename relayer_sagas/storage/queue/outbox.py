@@ -9,10 +9,13 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Executable, bindparam, delete, func, insert, or_, select, update
 
 from relayer_sagas.messages.envelope import Envelope
+from relayer_sagas.storage.queue import pauses
 from relayer_sagas.storage.records import QueuedMessage
 from relayer_sagas.storage.tables import Tables
 
 _PROBE_BYTES = 2**18
+_UNCLAIMED: dict[str, Any] = dict.fromkeys(("claim", "claimed_until", "is_running"))
+_PUT_BACK = _UNCLAIMED | dict.fromkeys(("starts", "lane", "deferred_since"))
 _tokens = random.SystemRandom()  # an application may seed `random` the same in every process
 
 
@@ -43,14 +46,22 @@ def lock(tables: Tables, connection: Connection, row: QueuedMessage) -> bool:
     return connection.execute(locking, _claim(row)).first() is not None
 
 
-def remove(tables: Tables, connection: Connection, row: QueuedMessage) -> bool:
-    return connection.execute(_remove(tables), _claim(row)).rowcount == 1
+def remove(tables: Tables, connection: Connection, row: QueuedMessage, *, unless_paused: bool = False) -> bool:
+    return connection.execute(_remove(tables, unless_paused), _claim(row)).rowcount == 1
 
 
-def extend(tables: Tables, connection: Connection, row: QueuedMessage, until: datetime, **values: Any) -> bool:
+def extend(
+    tables: Tables,
+    connection: Connection,
+    row: QueuedMessage,
+    until: datetime,
+    *,
+    unless_paused: bool = False,
+    **values: Any,
+) -> bool:
     """Renew the claim under a new token, which shuts out another worker that took it over with the old one."""
     claim = new_claim()
-    extending = update(tables.outbox).where(*_fence(tables), _is_unrenewed(tables))
+    extending = _extend(tables, unless_paused)
     values |= {"claim": claim, "claimed_until": until, "taken_until": row.taken_until}
     is_mine = connection.execute(extending, _claim(row) | values).rowcount == 1
     if is_mine:
@@ -84,22 +95,35 @@ def mark_step(tables: Tables, connection: Connection, row: QueuedMessage, step: 
 
 def retry(tables: Tables, connection: Connection, row: QueuedMessage, at: datetime, error: str) -> None:
     values = {"due_at": at, "attempts": row.attempts + 1, "last_error": error, "held_since": None}
-    _change(tables, connection, row, claim=None, claimed_until=None, starts=None, **values)
+    _change(tables, connection, row, **_PUT_BACK | values)
+
+
+def defer(tables: Tables, connection: Connection, row: QueuedMessage, since: datetime, at: datetime) -> None:
+    """It keeps its place in its order group, and no change of its saga wakes it."""
+    _change(tables, connection, row, **_PUT_BACK | {"due_at": at, "deferred_since": since, "held_since": None})
 
 
 def hold(tables: Tables, connection: Connection, row: QueuedMessage, since: datetime, recheck_at: datetime) -> None:
     """Set the row aside until its saga changes. It leaves its order group, so that it holds nothing up."""
     values = {"due_at": recheck_at, "held_since": since, "subject": row.saga_id, "line": None}
-    _change(tables, connection, row, claim=None, claimed_until=None, starts=None, **values)
+    _change(tables, connection, row, **_PUT_BACK | values)
 
 
 def release(tables: Tables, connection: Connection, rows: Sequence[QueuedMessage]) -> None:
     """Give claims back at no cost."""
     table = tables.outbox
-    releasing = update(table).where(*_fence(tables), _is_unrenewed(tables)).values(claim=None, claimed_until=None)
+    releasing = update(table).where(*_fence(tables), _is_unrenewed(tables)).values(_UNCLAIMED)
     connection.execute(
         releasing, [_claim(row) | {"starts": row.starts, "taken_until": row.taken_until} for row in rows]
     )
+
+
+def set_aside(tables: Tables, connection: Connection, row: QueuedMessage, lane: str) -> None:
+    """Give a claim back at no cost, and have the row wait in a lane."""
+    table = tables.outbox
+    waiting = {"ready_at": func.coalesce(table.c.due_at, table.c.ready_at), "due_at": None, "lane": lane}
+    changes = waiting | _UNCLAIMED | {"starts": row.starts}
+    connection.execute(update(table).where(*_fence(tables)).ordered_values(*changes.items()), _claim(row))
 
 
 def _change(tables: Tables, connection: Connection, row: QueuedMessage, **values: Any) -> bool:
@@ -123,5 +147,14 @@ def _fence(tables: Tables) -> tuple[ColumnElement[bool], ...]:
 
 
 @cache
-def _remove(tables: Tables) -> Executable:
-    return delete(tables.outbox).where(*_fence(tables))
+def _remove(tables: Tables, unless_paused: bool) -> Executable:
+    return delete(tables.outbox).where(*_fence(tables), *_unless(tables, unless_paused))
+
+
+@cache
+def _extend(tables: Tables, unless_paused: bool) -> Executable:
+    return update(tables.outbox).where(*_fence(tables), _is_unrenewed(tables), *_unless(tables, unless_paused))
+
+
+def _unless(tables: Tables, is_paused: bool) -> list[ColumnElement[bool]]:
+    return [pauses.lacks(tables, tables.outbox.c.consumer)] if is_paused else []

@@ -6,12 +6,13 @@ from functools import cache
 
 from sqlalchemy import Connection, Executable, bindparam, delete, select, update
 
+from relayer_sagas.storage.queue import pauses
 from relayer_sagas.storage.records import QueuedMessage
 from relayer_sagas.storage.tables import Tables
 
 
 def lock(tables: Tables, connection: Connection, rows: Sequence[QueuedMessage]) -> list[QueuedMessage]:
-    """Returns the rows whose claims still stand."""
+    """Returns the rows whose claims still stand; none if their route is paused."""
     values = {"seqs": [row.seq for row in rows], "claims": list({row.claim for row in rows})}
     standing = {(record.seq, record.claim) for record in connection.execute(_lock(tables), values)}
     return [row for row in rows if (row.seq, row.claim) in standing]
@@ -31,7 +32,12 @@ def remove(tables: Tables, connection: Connection, rows: Collection[QueuedMessag
 def _lock(tables: Tables) -> Executable:
     table = tables.outbox
     chosen = table.c.seq.in_(bindparam("seqs", expanding=True)), table.c.claim.in_(bindparam("claims", expanding=True))
-    return select(table.c.seq, table.c.claim).where(*chosen).order_by(table.c.seq).with_for_update()
+    return (
+        select(table.c.seq, table.c.claim)
+        .where(*chosen, pauses.lacks(tables, table.c.consumer))
+        .order_by(table.c.seq)
+        .with_for_update()
+    )
 
 
 @cache

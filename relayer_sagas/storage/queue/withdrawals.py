@@ -58,6 +58,7 @@ def copies_of(
         union(
             query.where(outbox.c.due_at > outbox.c.created_at),
             query.where(outbox.c.consumer.in_(consumers), outbox.c.due_at.is_not(None), outbox.c.due_at <= now),
+            query.where(outbox.c.consumer.in_(consumers), outbox.c.lane.is_not(None)),
             query.where(outbox.c.line.is_not(None), outbox.c.due_at.is_(None)),
         )
     ).all()

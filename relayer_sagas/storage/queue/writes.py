@@ -1,6 +1,6 @@
 """Writing what a transaction buffered, a statement for each kind: sends, history, timeouts and wake-ups."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import cache
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import BindParameter, Connection, Executable, bindparam, delete, exists, insert, or_, select, update
 
 from relayer_sagas.storage.queue import leftovers, order_groups
-from relayer_sagas.storage.records import QueuedMessage, WriteSet
+from relayer_sagas.storage.records import LaneRule, QueuedMessage, WriteSet, lane_of
 from relayer_sagas.storage.state import children
 from relayer_sagas.storage.tables import Tables
 
@@ -33,7 +33,9 @@ def write(tables: Tables, connection: Connection, work: WriteSet, now: datetime)
         connection.execute(steps["record"], [entry.values() for entry in work.history])
     if work.sends:
         rows = [
-            row.values() | {"created_at": now, "due_at": None if is_parked else _due_at(row, now)}
+            row.values()
+            | {"created_at": now, "due_at": None if is_parked or row.lane else _due_at(row, now)}
+            | {"lane": row.lane, "ready_at": now if row.lane else None}
             for row, is_parked in with_parking(work.sends)
         ]
         connection.execute(steps["send"], rows)
@@ -65,6 +67,15 @@ def with_parking(sends: Sequence[QueuedMessage]) -> Iterator[tuple[QueuedMessage
         yield row, row.order_group in groups
         if row.order_group:
             groups.add(row.order_group)
+
+
+def assign_lanes(sends: Sequence[QueuedMessage], rules: Mapping[str, LaneRule]) -> None:
+    """Only to the rows that are ready to be claimed at once."""
+    if rules or any(row.priority for row in sends):
+        for row, is_parked in with_parking(sends):
+            rule, envelope = rules.get(row.consumer), row.envelope
+            if (rule or row.priority) and not (is_parked or row.at or row.delay or row.claim is not None):
+                row.lane = lane_of(rule, row.priority, envelope.type, envelope.tenant)
 
 
 def _due_at(row: QueuedMessage, now: datetime) -> datetime:

@@ -64,9 +64,8 @@ def has_work(
         related = [or_(*(or_(each == saga_id, each.in_(members)) for each in (outbox.c.subject, outbox.c.sender)))]
     # One that is held is only rechecked, unless a change has just woken it.
     is_moving = or_(outbox.c.held_since.is_(None), outbox.c.claim.is_not(None), outbox.c.due_at <= now)
-    return (
-        connection.scalar(select(outbox.c.seq).where(outbox.c.due_at <= by, is_moving, *related).limit(1)) is not None
-    )
+    is_coming = or_(outbox.c.lane.is_not(None), (outbox.c.due_at <= by) & is_moving)
+    return connection.scalar(select(outbox.c.seq).where(is_coming, *related).limit(1)) is not None
 
 
 def _descendants(tables: Tables, saga_ids: Collection[str]) -> CTE:

@@ -23,16 +23,17 @@ def count_by_consumer(tables: Tables, connection: Connection, now: datetime) -> 
     """Each consumer's rows, all of them: due, scheduled, retrying, held, behind, and when the oldest fell due."""
     outbox = tables.outbox
     is_free = outbox.c.held_since.is_(None)
-    is_due, is_later = and_(is_free, outbox.c.due_at <= now), and_(is_free, outbox.c.due_at > now)
+    due_at = _due_at(outbox)
+    is_due, is_later = and_(is_free, due_at <= now), and_(is_free, due_at > now)
     kinds = {
         "due": is_due,
         "scheduled": and_(is_later, outbox.c.attempts == 0),
         "retrying": and_(is_later, outbox.c.attempts > 0),
         "held": outbox.c.held_since.is_not(None),
-        "behind": and_(is_free, outbox.c.due_at.is_(None)),
+        "behind": and_(is_free, due_at.is_(None)),
     }
     counts = [func.count().filter(where).label(name) for name, where in kinds.items()]
-    oldest = func.min(case((is_due, outbox.c.due_at))).label("oldest")
+    oldest = func.min(case((is_due, due_at))).label("oldest")
     return list(connection.execute(select(outbox.c.consumer, *counts, oldest).group_by(outbox.c.consumer)))
 
 
@@ -43,15 +44,20 @@ def count_dead(tables: Tables, connection: Connection) -> dict[str, int]:
 
 def count_due(tables: Tables, connection: Connection, consumer: str, now: datetime) -> int:
     """It goes by the index, so timers cost nothing however many there are."""
-    return connection.execute(select(func.count()).where(*_is_due(tables, consumer, now))).scalar_one()
+    counts = (
+        select(func.count()).where(*each) for each in (_is_due(tables, consumer, now), _in_lanes(tables, consumer))
+    )
+    return sum(connection.execute(each).scalar_one() for each in counts)
 
 
 def oldest_due(tables: Tables, connection: Connection, consumer: str, now: datetime) -> datetime | None:
     due_at = tables.outbox.c.due_at
-    oldest: datetime | None = connection.scalar(
-        select(due_at).where(*_is_due(tables, consumer, now)).order_by(due_at).limit(1)
+    first = select(due_at).where(*_is_due(tables, consumer, now)).order_by(due_at).limit(1)
+    ready = select(func.min(tables.outbox.c.ready_at)).where(*_in_lanes(tables, consumer))
+    found: list[datetime | None] = list(
+        connection.execute(select(first.scalar_subquery(), ready.scalar_subquery())).one()
     )
-    return oldest
+    return min(filter(None, found), default=None)
 
 
 def timers_of(tables: Tables, connection: Connection, saga_id: str, limit: int) -> list[Record[Any]]:
@@ -112,8 +118,18 @@ def _is_due(tables: Tables, consumer: str, now: datetime) -> tuple[ColumnElement
     return outbox.c.consumer == consumer, outbox.c.due_at <= now, outbox.c.held_since.is_(None)
 
 
+def _in_lanes(tables: Tables, consumer: str) -> tuple[ColumnElement[bool], ...]:
+    outbox = tables.outbox
+    return outbox.c.consumer == consumer, outbox.c.lane.is_not(None), outbox.c.held_since.is_(None)
+
+
+def _due_at(outbox: Table) -> ColumnElement[datetime]:
+    return case((outbox.c.lane.is_not(None), outbox.c.ready_at), else_=outbox.c.due_at)
+
+
 def _queued(outbox: Table) -> list[ColumnElement[Any]]:
-    return [*columns(outbox, (*_TRACED, "due_at", "held_since", "claimed_until")), outbox.c.last_error.label("error")]
+    named = columns(outbox, (*_TRACED, "held_since", "claimed_until", "deferred_since"))
+    return [*named, _due_at(outbox).label("due_at"), outbox.c.last_error.label("error")]
 
 
 def _about(tables: Tables, table: Table, saga_id: str, key: str) -> ColumnElement[bool]:

@@ -25,15 +25,15 @@ def claim(tables: Tables, slot: Transactions, request: ClaimRequest, clock: Call
         return Claimed([], {})
     with slot.transaction() as connection:
         now = clock()
-        claiming = claims.returning(tables, f"seq IN (SELECT value FROM json_each(:seqs)) AND {claims.IS_DUE}")
+        claiming = claims.returning(tables, f"seq IN (SELECT value FROM json_each(:seqs)) AND {claims.IS_READY}")
         records = connection.execute(claiming, claims.values(request, now) | {"seqs": as_json(seqs)}).all()
         return claims.finish(tables, connection, records, request, now)
 
 
 @cache
 def _find_due(tables: Tables) -> Executable:
+    candidates = " UNION ALL ".join(f"SELECT seq FROM ({each} LIMIT :limit)" for each in claims.CANDIDATES)
     sql = f"""SELECT found.consumer, found.seq FROM json_each(:quotas) AS quota CROSS JOIN {{outbox}} AS found
-        WHERE found.seq IN (
-            SELECT seq FROM {{outbox}} WHERE consumer = quota.key AND {claims.IS_DUE} ORDER BY due_at, seq LIMIT :limit)
-        ORDER BY found.due_at, found.seq"""
+        WHERE {claims.IS_UNPAUSED} AND found.seq IN ({candidates})
+        ORDER BY -coalesce(found.priority, 0), coalesce(found.due_at, found.ready_at), found.seq"""
     return statement(tables, sql).bindparams(bindparam("now", type_=UtcDateTime))

@@ -77,7 +77,7 @@ class SqliteDialect(UpsertingDialect):
     def lock_states(self, session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> None:
         """`begin_writing` has locked everything."""
 
-    def lock_creation(self, connection: Connection, names: Collection[str]) -> None:
+    def lock_names(self, connection: Connection, names: Collection[str]) -> None:
         """Likewise."""
 
     def facts_of(self, connection: Connection, tables: Collection[str]) -> TableFacts:

@@ -36,7 +36,7 @@ from relayer_sagas.storage import compat, urls
 from relayer_sagas.storage.connection import sqlstate
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.open import dialect_for
-from relayer_sagas.storage.queue import order_groups
+from relayer_sagas.storage.queue import order_groups, pauses
 from relayer_sagas.storage.queue.outbox import new_claim
 from relayer_sagas.storage.records import QueuedMessage, read_queued
 from relayer_sagas.storage.slot import ConnectionSlot
@@ -189,8 +189,16 @@ def next_due(database: Database, connection: Connection, after: datetime) -> dat
 
 
 def claim_oldest(database: Database, connection: Connection, now: datetime) -> QueuedMessage | None:
-    """Of the rows that are due and may run, claim the one that was sent first."""
-    values = {"now": now, "claim": new_claim(), "claimed_until": now + _LEASE}
+    """Of the rows that are due and may run, claim the one of the highest priority that was sent first.
+
+    It passes over the consumers that claim from lanes.
+    """
+    values = {
+        "now": now,
+        "claim": new_claim(),
+        "claimed_until": now + _LEASE,
+        "others": list(database.dialect.lane_rules),
+    }
     while record := connection.execute(_statements(database.tables)["claim_oldest"], values).first():
         if heads := order_groups.keep_heads(database.tables, connection, [read_queued(record._mapping)], now):
             return heads[0]
@@ -208,10 +216,15 @@ def readdress(database: Database, connection: Connection, type: str, consumer: s
 def _statements(tables: Tables) -> dict[str, Executable]:
     outbox, due = tables.outbox, tables.outbox.alias("due")
     row, now = columns(outbox, QUEUED_COLUMNS), bindparam("now", type_=outbox.c.due_at.type)
-    oldest = select(due.c.seq).where(due.c.due_at <= now, or_(due.c.claim.is_(None), due.c.claimed_until <= now))
-    oldest_seq = oldest.order_by(due.c.seq).limit(1).scalar_subquery()
+    is_ready = or_(due.c.due_at <= now, due.c.lane.is_not(None))
+    oldest = select(due.c.seq).where(is_ready, or_(due.c.claim.is_(None), due.c.claimed_until <= now))
+    oldest = oldest.where(
+        due.c.consumer.not_in(bindparam("others", expanding=True)), pauses.lacks(tables, due.c.consumer)
+    )
+    oldest_seq = oldest.order_by(func.coalesce(due.c.priority, 0).desc(), due.c.seq).limit(1).scalar_subquery()
+    out_of_lane = {"lane": None, "due_at": func.coalesce(outbox.c.due_at, outbox.c.ready_at)}
     return {
         "waiting": select(*row, outbox.c.created_at, outbox.c.due_at).order_by(outbox.c.seq),
         "next_due": select(func.min(outbox.c.due_at)).where(outbox.c.due_at > now),
-        "claim_oldest": update(outbox).where(outbox.c.seq == oldest_seq).returning(*row),
+        "claim_oldest": update(outbox).where(outbox.c.seq == oldest_seq).values(out_of_lane).returning(*row),
     }

@@ -31,8 +31,8 @@ def _moment(text: str) -> datetime:
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("version", "seq", "attempts", "claim", "starts"), int),
-    **dict.fromkeys(("created_at", "due_at", "held_since"), _moment),
+    **dict.fromkeys(("version", "seq", "attempts", "claim", "starts", "priority"), int),
+    **dict.fromkeys(("created_at", "due_at", "held_since", "deferred_since"), _moment),
 }
 
 

@@ -68,6 +68,7 @@ class World:
             ExploringHarness(scenario.app, scenario.url, metadata=scenario.metadata)
         )
         sandbox = self.sandbox = harness.sandbox
+        sandbox.lift_limits()  # which only choose among the orders that are all tried here
         self._loop: Loop | None = None
         if scenario.setup:
             self._call(scenario.setup)

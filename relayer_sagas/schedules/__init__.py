@@ -1,0 +1,1 @@
+"""Sending a message at each tick of a clock, once however many workers run."""
