@@ -13,6 +13,7 @@ from tests.support.processes import Processes, clean_up_on_sigterm
 
 THROUGH_PGBOUNCER = os.environ.get("RELAYER_TEST_PGBOUNCER") == "1"
 VARIANTS = os.environ.get("RELAYER_TEST_VARIANTS", "pairs")
+_CHOICES = {"url": ("sqlite", "postgresql")} | dict.fromkeys(("api", "drive", "drive_postgres"), ("sync", "async"))
 DATABASE_FIXTURES = {"url", "sqlite_url", "postgres_url", "own_postgres"}
 
 
@@ -34,19 +35,18 @@ def pytest_collection_modifyitems(config, items):
 def _is_chosen(item):
     """A test has a variant for each database and each API. Its name and other parameters decide which of them run.
 
-    With "pairs", each database and each API still get every test. With "one", a test runs once, and "all" is all.
+    With "pairs", it runs on each of its databases, with one API each. With "one" it runs once, and with "all" in all.
     """
-    params = getattr(getattr(item, "callspec", None), "params", {})
-    choices = {"url": ("sqlite", "postgresql"), "api": ("sync", "async")}
-    fixed = {name for mark in item.iter_markers("parametrize") for name in choices if name in mark.args[0]}
-    places = [values.index(params[name]) for name, values in choices.items() if name in params and name not in fixed]
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    fixed = {name for mark in item.iter_markers("parametrize") for name in _CHOICES if name in mark.args[0]}
+    places = {name: each.index(given[name]) for name, each in _CHOICES.items() if name in given and name not in fixed}
     if VARIANTS == "all" or not places:
         return True
-    case = [part for part in item.callspec.id.split("-") if part not in (*choices["url"], *choices["api"])]
+    case = [part for part in item.callspec.id.split("-") if not any(part in each for each in _CHOICES.values())]
     lot = zlib.crc32(repr((item.originalname, case)).encode())
     if VARIANTS == "one":
-        return places == [lot >> index & 1 for index in range(len(places))]
-    return len(places) == 1 or sum(places) % 2 == lot % 2
+        return all(place == lot >> index & 1 for index, place in enumerate(places.values()))
+    return places.keys() == {"url"} or sum(places.values()) % 2 == lot % 2
 
 
 def pytest_collection_finish():

@@ -139,7 +139,15 @@ def _gate(spec: ConsumerSpec, environment: Environment) -> Gate | None:
     if not (limits or is_fair):
         return None
     types = {type_of(step.name, action): step.name for step in steps for action in METHOD_ACTIONS}
-    return Gate(spec.name, limits, types, environment.database, environment.signals, is_fair=is_fair)
+    return Gate(
+        spec.name,
+        limits,
+        types,
+        environment.database,
+        environment.signals,
+        is_fair=is_fair,
+        time_limit=spec.settings.time_limit,
+    )
 
 
 def _bind_parts(consumer: Consumer, spec: ConsumerSpec, catalog: SagaCatalog) -> list[BaseDispatcher]:

@@ -100,9 +100,11 @@ class Delivery:
         return self.saga
 
     def pass_on_priority(self, effects: Iterable[Effect]) -> None:
-        for effect in effects if self.row.priority else ():
+        """A timeout gets none above the usual, by which it would overtake a reply that came in time."""
+        priority = self.row.priority or 0
+        for effect in effects if priority else ():
             if type(effect) is QueuedMessage and effect.priority is None:
-                effect.priority = self.row.priority
+                effect.priority = priority if effect.timeout is None else min(priority, 0)
 
     def add(self, effects: Sequence[Effect]) -> None:
         self.pass_on_priority(effects)

@@ -15,7 +15,7 @@ from relayer_sagas.delivery.limits import Limit
 from relayer_sagas.delivery.signals import Signals
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.queue import outbox, usage
-from relayer_sagas.storage.records import LaneRule, QueuedMessage, lane_of, lane_parts
+from relayer_sagas.storage.records import LaneRule, LaneTurns, QueuedMessage, lane_of, lane_parts
 from relayer_sagas.storage.slot import ConnectionSlot
 
 _ASK_AGAIN = timedelta(seconds=0.25)  # for a share that another process holds
@@ -35,6 +35,7 @@ class Gate:
         signals: Signals,
         *,
         is_fair: bool,
+        time_limit: float,
     ) -> None:
         """`steps` has the name of the limited step for each type of row that runs one."""
         self.limits = tuple(limits)
@@ -44,6 +45,10 @@ class Gate:
         self._shared_by_all = [(limit, "") for limit in limits if limit.step is None and not limit.by_tenant]
         self._closed: dict[_Use, datetime] = {}  # until when, by `_clock`
         self._prune_at = 1000
+        self._turns = LaneTurns(self._is_open)
+        self._last_let_in: dict[Limit, str] = {}  # the lane, for each limit that tenants share
+        self._have_refused: set[Limit] = set()
+        self._longest_run = timedelta(seconds=time_limit)
         self._lateness = 0.0  # how long an attempt has lately taken from here to the application's code
 
     @property
@@ -58,9 +63,14 @@ class Gate:
     def limits_of(self, type: str) -> list[Limit]:
         return [limit for limit in self.limits if limit.covers(self.rule.steps.get(type))]
 
-    def is_open(self, lane: str) -> bool:
-        step, tenant = lane_parts(lane)
-        return not self._is_any_closed([(limit, limit.owner(tenant)) for limit in self.limits if limit.covers(step)])
+    def turns(self) -> LaneTurns:
+        """For a claim. A tenant that a shared limit has refused has not had its turn, so the turns go back to it."""
+        for limit in tuple(self._have_refused):
+            if not self._is_any_closed([(limit, "")]):
+                self._have_refused.discard(limit)
+                if lane := self._last_let_in.get(limit):
+                    self._turns.cursors[lane.partition("\t")[0]] = lane
+        return self._turns
 
     def enter(self, slot: ConnectionSlot, row: QueuedMessage, lease: float) -> bool:
         """Whether a claimed row may start now. If not, it is no longer the caller's."""
@@ -68,6 +78,8 @@ class Gate:
         uses = [(limit, limit.owner(envelope.tenant)) for limit in self.limits_of(envelope.type)]
         if not uses:
             return True
+        lane = lane_of(self.rule, row.priority, envelope.type, envelope.tenant)
+        shared = [limit for limit, _ in uses if not limit.by_tenant]
         with slot.transaction() as connection:
             until = dialect.now(connection) + timedelta(seconds=lease)
             if not self._is_any_closed(uses):
@@ -76,8 +88,10 @@ class Gate:
                 dialect.lock_names(connection, [f"limits\t{self._consumer}"])
                 if self._take(connection, row, uses):
                     self.appetite += 1
+                    self._last_let_in.update(dict.fromkeys(shared, lane))
                     return True
-            outbox.set_aside(tables, connection, row, lane_of(self.rule, row.priority, envelope.type, envelope.tenant))
+            outbox.set_aside(tables, connection, row, lane)
+        self._have_refused.update(limit for limit in shared if self._is_any_closed([(limit, "")]))
         row.claim, self.appetite = None, 1
         return False
 
@@ -95,7 +109,8 @@ class Gate:
         tables, found = self._database.tables, []
         for limit in (each for each in self.limits if each.covers(step)):
             if limit.per is None:
-                alive = usage.marked(tables, connection, self._consumer)
+                marked = usage.marked(tables, connection, self._consumer)
+                alive = [each for each in marked if now - each.claimed_until < self._longest_run]
                 used = self._count(limit, limit.owner(tenant), alive)
             else:
                 used = usage.count_starts(tables, connection, limit.stored_name(self._consumer, tenant), now)
@@ -146,6 +161,10 @@ class Gate:
             self._closed[use] = now + wait
             if use[0].per is not None:
                 self._signals.due_in(wait.total_seconds())
+
+    def _is_open(self, lane: str) -> bool:
+        step, tenant = lane_parts(lane)
+        return not self._is_any_closed([(limit, limit.owner(tenant)) for limit in self.limits if limit.covers(step)])
 
     def _is_any_closed(self, uses: Sequence[_Use]) -> bool:
         return any(until > self._clock() for until in filter(None, map(self._closed.get, uses)))

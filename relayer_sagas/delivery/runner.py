@@ -111,6 +111,7 @@ class Runner:
         """Apply the failure policy to a row, stored or not, and settle it."""
         if isinstance(error, ClaimLost):
             return None
+        row.start_by = None  # it was for the attempt, and not for what follows it
         for delay in (*_RECONNECT_DELAYS, None):
             try:
                 verdict = recover(self.consumer, slot, row, error, skip_user_code=skip_user_code)
@@ -182,7 +183,7 @@ class Runner:
             if blame := self._lost_connections.blame(row):
                 return self.fail(slot, row, blame)
             if self.gate and not self.gate.enter(slot, row, row.lease or DEFAULT_LEASE):
-                return None
+                return self._after_loss(row, is_in_doubt=is_in_doubt and row.claim is not None)
             try:
                 [outcome] = Attempt(self.consumer, slot, [row], lock=conflicts > 0 or locks_first).run()
             except AttemptFailed as failed:
@@ -196,6 +197,8 @@ class Runner:
                         raise cause from cause.__cause__
                     self._environment.runtime.sleep(delay)
                     continue
+                if isinstance(cause, ClaimLost):
+                    return self._after_loss(row, is_in_doubt=is_in_doubt)
                 if isinstance(cause, Tardy) and self.gate:
                     self.gate.note_tardy(cause)
                     continue
@@ -207,12 +210,18 @@ class Runner:
                     telemetry.count_conflict(self.name)
                     continue
             else:
-                # The row is gone because the commit whose reply was lost went through.
-                outcome = outcome or (Outcome.DUPLICATE if is_in_doubt and row.seq is not None else None)
-                if outcome:
-                    self.settle(row, outcome)
+                if outcome is None:
+                    return self._after_loss(row, is_in_doubt=is_in_doubt)
+                self.settle(row, outcome)
                 return outcome
             return self.fail(slot, row, cause)
+
+    def _after_loss(self, row: QueuedMessage, *, is_in_doubt: bool) -> Outcome | None:
+        """A row that is gone after a commit whose reply was lost is gone because that went through."""
+        if not is_in_doubt or row.seq is None:
+            return None
+        self.settle(row, Outcome.DUPLICATE)
+        return Outcome.DUPLICATE
 
     def _run_batch(self, slot: ConnectionSlot, rows: list[QueuedMessage]) -> list[Outcome | None]:
         """When one fails, rerun those before it, deal with it, and go on after it, as if they had come one by one.

@@ -100,7 +100,7 @@ class Advance:
         if not step.awaits:
             return self._queue(step.name, "step")
         if step.within is not None:
-            self._add_row(step.name, "within", step.within, None).timeout = step.name
+            self._add_row(step.name, "within", step.within, None)
         return Mark.WAITING
 
     def _queue(self, name: str, action: StepAction, *, delay: float = 0.0, message: Envelope | None = None) -> Mark:
@@ -123,6 +123,8 @@ class Advance:
         if message:
             headers = {**message.headers, **(trace or {})}
             envelope = replace(envelope, body=message.body, version=message.version, headers=headers)
-        row = QueuedMessage(envelope, delivery.row.consumer, key, saga_id, delay=delay)
+        row = QueuedMessage(
+            envelope, delivery.row.consumer, key, saga_id, timeout=name if action == "within" else None, delay=delay
+        )
         delivery.add([row])
         return row

@@ -2,6 +2,7 @@
 
 from datetime import datetime, timedelta
 from time import monotonic
+from typing import NamedTuple
 
 from sqlalchemy import Connection
 
@@ -25,6 +26,11 @@ _LONG_TRANSACTION = timedelta(minutes=5)
 _MANY_TRANSACTIONS = 100_000  # for a holder whose age in time is not shown
 
 
+class _Limited(NamedTuple):
+    limits: tuple[str, ...] = ()
+    is_whole: bool = False  # whether they explain all of the backlog that was looked at
+
+
 def status(wiring: Wiring) -> tuple[QueueStatus, ...]:
     database = wiring.database
     with transaction_on(wiring.database, write=False) as connection:
@@ -45,7 +51,7 @@ def status(wiring: Wiring) -> tuple[QueueStatus, ...]:
                 oldest_due_age=age,
                 is_known=name in known,
                 is_paused=name in paused,
-                limited_by=limited.get(name, ()),
+                limited_by=limited.get(name, _Limited()).limits,
             )
         )
     return tuple(found)
@@ -65,7 +71,11 @@ def health(wiring: Wiring, max_due_age: timedelta | None) -> Health:
             now = database.now(connection)
             paused, schedules = pauses.read(database.tables, connection), ticks.read(database.tables, connection)
             limited = {name: _limits_in_use(wiring, connection, name, now) for name in wiring.registry.consumers}
-            served = (name for name in wiring.registry.processors if name not in paused and not limited.get(name))
+            served = (
+                name
+                for name in wiring.registry.processors
+                if name not in paused and not limited.get(name, _Limited()).is_whole
+            )
             since = {name: queues.oldest_due(database.tables, connection, name, now) for name in served}
             holder = database.dialect.oldest_snapshot(connection)
     except (DatabaseUnavailableError, ConfigurationError) as error:
@@ -76,7 +86,7 @@ def health(wiring: Wiring, max_due_age: timedelta | None) -> Health:
             problems.append(f"A message for {name} has been due for {spell(age)}. Start or add workers for it.")
     known = {*wiring.registry.processors, *wiring.schedules}
     warnings += [f"{name} has been paused for {spell(now - at)}." for name, at in paused.items() if name in known]
-    for name, limits in limited.items():
+    for name, (limits, _) in limited.items():
         warnings += [f"Messages for {name} wait for its limit of {each}." for each in limits if name not in paused]
     for name, record in schedules.items():
         if name in wiring.schedules and record.error:
@@ -89,12 +99,13 @@ def health(wiring: Wiring, max_due_age: timedelta | None) -> Health:
     return Health(tuple(problems), tuple(warnings), max(ages.values(), default=None), holder.age if holder else None)
 
 
-def _limits_in_use(wiring: Wiring, connection: Connection, name: str, now: datetime) -> tuple[str, ...]:
+def _limits_in_use(wiring: Wiring, connection: Connection, name: str, now: datetime) -> _Limited:
     gate = wiring.registry.consumers[name].gate
     if gate is None or not gate.limits:
-        return ()
+        return _Limited()
     waiting = dict.fromkeys(map(lane_parts, lanes.first(wiring.database.tables, connection, name, _LANES_ASKED)))
-    return tuple(dict.fromkeys(str(limit) for each in waiting for limit in gate.in_use(connection, *each, now)))
+    found = [gate.in_use(connection, *each, now) for each in waiting]
+    return _Limited(tuple(dict.fromkeys(str(limit) for each in found for limit in each)), bool(found) and all(found))
 
 
 def of_worker(vitals: Vitals, patience: float = _STALL_SECONDS) -> Health:

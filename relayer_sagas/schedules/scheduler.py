@@ -7,6 +7,7 @@ takes over only if nobody has served the rule in force for a while, as when an o
 import logging
 from collections.abc import Callable
 from datetime import datetime, timedelta
+from time import monotonic
 from typing import Any
 
 from sqlalchemy import Connection
@@ -26,6 +27,7 @@ SOURCE = "relayer.schedule"
 _HEARTBEAT = timedelta(seconds=20)
 _ABANDONED = timedelta(seconds=90)
 _PAUSED_SECONDS = 2.0
+_MAKING_SECONDS = 0.5  # for one schedule's messages in one round; the server ends a transaction that idles for long
 _AFTER_FAILURE_SECONDS = 1.0
 
 
@@ -126,6 +128,7 @@ class Scheduler:
     ) -> datetime | None:
         """Returns the next tick."""
         (due, since), last_tick, error = schedule.due(record.since, now), record.last_tick, record.error
+        ends_at = monotonic() + _MAKING_SECONDS
         for tick in due:
             last_tick, error = tick, None
             try:
@@ -133,6 +136,9 @@ class Scheduler:
             except (Exception, SystemExit) as raised:
                 error = summary(raised).encode("ascii", "backslashreplace").decode()
                 logger.exception("The schedule %r sends nothing for its tick at %s.", schedule.name, tick.isoformat())
+            if monotonic() > ends_at:
+                since = tick
+                break
         next_tick = next(schedule.rule.ticks(since), None)
         values = {"since": since, "last_tick": last_tick, "next_tick": next_tick, "error": error}
         ticks.change(self._environment.database.tables, connection, schedule.name, **values)

@@ -64,7 +64,7 @@ class Tables:
             Column("ready_at", UtcDateTime),
             Column("is_running", Boolean),  # true from when a limit lets it through; else null
             Column("deferred_since", UtcDateTime),
-            _partial("relayer_outbox_lane", "lane IS NOT NULL", "consumer", "lane", "seq"),
+            _partial("relayer_outbox_lane", "lane IS NOT NULL", "consumer", "lane", "ready_at", "seq"),
             _partial("relayer_outbox_urgent", "priority > 0 AND due_at IS NOT NULL", "consumer", "due_at"),
             _partial("relayer_outbox_running", "is_running IS NOT NULL", "consumer"),
             _partial("relayer_outbox_due", "due_at IS NOT NULL", "consumer", "due_at", "seq"),

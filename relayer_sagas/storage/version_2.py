@@ -22,7 +22,7 @@ _AFTER = {
     "relayer_outbox_step": ("relayer_outbox", "step IS NOT NULL", "subject"),
     "relayer_outbox_link": ("relayer_outbox", "link IS NOT NULL", "sender", "seq"),
     "relayer_outbox_later": ("relayer_outbox", "due_at > created_at AND timeout IS NULL", "message_id"),
-    "relayer_outbox_lane": ("relayer_outbox", "lane IS NOT NULL", "consumer", "lane", "seq"),
+    "relayer_outbox_lane": ("relayer_outbox", "lane IS NOT NULL", "consumer", "lane", "ready_at", "seq"),
     "relayer_outbox_urgent": ("relayer_outbox", "priority > 0 AND due_at IS NOT NULL", "consumer", "due_at"),
     "relayer_outbox_running": ("relayer_outbox", "is_running IS NOT NULL", "consumer"),
     "relayer_dead_letters_sender": ("relayer_dead_letters", "sender IS NOT NULL", "sender", "seq"),

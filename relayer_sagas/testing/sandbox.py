@@ -27,7 +27,7 @@ from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sagas.stores import MappedStore
 from relayer_sagas.storage import urls
 from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.records import ClaimRequest, LaneTurns, QueuedMessage
+from relayer_sagas.storage.records import ClaimRequest, QueuedMessage
 from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.testing.database import scratch
 from relayer_sagas.testing.errors import HarnessError
@@ -69,7 +69,6 @@ class Sandbox:
         self.is_delivering = False
         self._is_stub_running = False
         self._attempts: list[Attempt] = []
-        self._turns: dict[str, LaneTurns] = {}
         self._loop = stack.enter_context(Loop()) if self.runtime.is_async else None
         metadatas = list(dict.fromkeys([*real.catalog.metadatas, *metadatas]))
 
@@ -165,7 +164,7 @@ class Sandbox:
                 return row
         for name, consumer in self.wiring.registry.consumers.items():
             while consumer.gate and not consumer.gate.is_closed:
-                turns = self._turns.setdefault(name, LaneTurns(consumer.gate.is_open))
+                turns = consumer.gate.turns()
                 claimed = self.database.dialect.claim(self.slot, ClaimRequest({name: 1}, 1, DEFAULT_LEASE, turns=turns))
                 if claimed.rows:
                     return claimed.rows[0]

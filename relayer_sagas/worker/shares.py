@@ -5,7 +5,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from relayer_sagas.delivery.registry import Processor
-from relayer_sagas.storage.records import Claimed, LaneTurns, QueuedMessage, Skip
+from relayer_sagas.storage.records import Claimed, QueuedMessage, Skip
 
 # A claim is for about this much work, so that quick handlers share its cost and slow ones leave the rest to others.
 _CLAIM_SECONDS = 0.25
@@ -27,7 +27,7 @@ class Share:
         self.waiting: dict[QueuedMessage, float] = {}  # in order, each with when it was claimed
         self.is_wanted = True  # the outbox may have more for it
         self.is_urgent = False  # the outbox may have some that go before those that are waiting here
-        self.turns = LaneTurns(processor.gate.is_open) if processor.gate else None
+        self.turns = processor.gate.turns() if processor.gate else None
         self._searched, self._rests_until = 0.0, 0.0
         self._claims_at_priority: int | None = None  # it claims again before it starts a row below this
         self.is_deep = False  # its last claim from the head of the queue was full
@@ -124,6 +124,8 @@ class Share:
     def begin_claim(self, saga_ids: frozenset[str]) -> Skip | None:
         """For a claim that skips these sagas, going on from where the last one that skipped no others ended."""
         self.is_wanted, self.is_urgent, self._passed_over = False, False, saga_ids
+        if gate := self.processor.gate:
+            self.turns = gate.turns()
         if not saga_ids:
             self.is_deep = False
             return None

@@ -8,6 +8,7 @@ from starlette.testclient import TestClient
 from relayer_sagas import ConfigurationError
 from relayer_sagas.console import Console
 from relayer_sagas.console.application import _CHANGES, _PAGES
+from relayer_sagas.operations import Operations
 from tests.console.visitor import ROOT, Visitor, text_of
 
 
@@ -106,8 +107,12 @@ def test_an_oversized_form_and_other_methods_change_nothing(desk, visitor):
     assert desk.dead() == ["a", "b", "c"]
 
 
+def name_for(path, desk):
+    return Operations(desk.app).status()[0].consumer if path == "/pause" else "ticket"
+
+
 def test_a_read_only_console_offers_no_change_and_refuses_each(desk, visitor):
-    questions = [visitor.open(path, name="ticket", key="a") for path in _CHANGES]
+    questions = [visitor.open(path, name=name_for(path, desk), key="a") for path in _CHANGES]
     with Visitor(desk.app, read_only=True) as reader:
         reader.cookies = visitor.cookies
         saga = reader.open("/saga", name="ticket", key="a")

@@ -10,7 +10,7 @@ import pytest
 from relayer_sagas import step
 from tests.delivery.shop import expire_claims
 from tests.flows import travel
-from tests.limits.calls import Forward, attempts, calls, provider
+from tests.limits.calls import Forward, attempts, calls, operate, provider
 from tests.sagas.trips import Clock
 from tests.support.apps import Barrier, SyncApp, blocking
 from tests.support.processes import wait_until
@@ -120,3 +120,15 @@ def test_a_steps_limit_leaves_the_other_steps_free(app):
     with app.worker(concurrency=5):
         assert all(app.sagas.wait(travel.Trip, key).is_completed for key in range(4))
     assert (flights.most, hotels.most) == (4, 2)
+
+
+def test_health_does_not_take_a_dead_workers_share_for_a_limit(app, clock):
+    provider(app, lambda it: it.concurrency_limit(1))
+    app.post(*calls(1, 2))
+    outbox, held = travel.TABLES.outbox, {"claim": 1, "claimed_until": clock.now, "is_running": True}
+    app.execute(outbox.update().where(outbox.c.seq == min(app.scalars("SELECT seq FROM relayer_outbox"))).values(held))
+    verdicts = []
+    for _ in range(2):
+        clock.now += timedelta(minutes=3)
+        verdicts.append(operate(app, "health", max_due_age=timedelta(minutes=1)).ok)
+    assert verdicts == [True, False]

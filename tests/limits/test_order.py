@@ -5,10 +5,13 @@ from contextlib import closing
 import pytest
 
 from relayer_sagas import MessageError, Relayer
+from relayer_sagas.app.wiring import wiring_of
 from relayer_sagas.storage.queue import lanes
+from relayer_sagas.storage.records import ClaimRequest
+from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.testing import Harness
 from tests.flows import travel
-from tests.limits.calls import DAY, HOUR, Call, Forward, Provider, calls, provider
+from tests.limits.calls import DAY, HOUR, MINUTE, Call, Forward, Provider, calls, operate, provider
 from tests.support.apps import SyncApp
 from tests.support.processes import wait_until
 
@@ -128,3 +131,49 @@ def test_a_wrong_priority_is_refused_and_named(priority):
     Provider(app)
     with pytest.raises(MessageError, match=f"from -1000 to 1000, not {priority!r}"):
         app.post(Call(), priority=priority)
+
+
+@pytest.mark.parametrize(("kind", "priority"), [("fair", 0), ("plain", 5), ("plain", -5)])
+def test_a_timeout_does_not_overtake_a_reply_that_came_in_time(app, clock, kind, priority):
+    travel.serve(app, travel.Approving(), KINDS[kind])
+    travel.run(app, travel.Requested(), priority=priority)
+    operate(app, "pause", "trips")
+    app.post(travel.Approved(), priority=min(priority, 0))
+    clock.advance(app, 4 * DAY)
+    operate(app, "resume", "trips")
+    assert travel.run(app).is_completed
+
+
+def test_a_held_messages_rechecks_do_not_keep_others_from_a_rate_limit(app, clock):
+    travel.serve(app, travel.Approving(), lambda it: it.rate_limit(1, MINUTE))
+    travel.run(app, travel.Approved(), travel.Requested())
+    for _ in range(9):
+        clock.advance(app, MINUTE)
+    assert travel.run(app).is_completed
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_tenant_that_a_shared_limit_refuses_keeps_its_turn(app, clock, count):
+    made = provider(app, lambda it: it.fair().rate_limit(count, MINUTE))
+    for tenant in "abc":
+        app.post(*calls(*tenant * 6), tenant=tenant)
+    for _ in range(6):
+        clock.advance(app, MINUTE)
+    assert made.started == list("abc" * 2 * count)
+
+
+def test_looking_past_tenants_that_wait_comes_to_an_end_in_several_priorities(url, monkeypatch):
+    monkeypatch.setattr(lanes, "_PAGE", 4)
+    monkeypatch.setattr(lanes, "_FEW_LANES", 4)
+    with closing(SyncApp(url)) as app:
+        provider(app, lambda it: it.rate_limit(1, DAY, by="tenant"))
+        for priority, tenants in ((1, "abcdefgh"), (0, "ijklmnop")):
+            for tenant in tenants:
+                app.post(Call(), Call(), tenant=tenant, priority=priority)
+        assert app.run_until_idle() == 16
+        gate = wiring_of(app).registry.consumers["calls"].gate
+        for first, second in (("d", "i"), ("h", "l"), ("a", "p")):
+            gate.turns().cursors.update({"0999": f"0999\t\t{first}", "1000": f"1000\t\t{second}"})
+            request = ClaimRequest({"calls": 1}, 1, 10, turns=gate.turns())
+            with ConnectionSlot(wiring_of(app).database) as slot:
+                assert not all(slot.database.dialect.claim(slot, request).found["calls"] for _ in range(12))

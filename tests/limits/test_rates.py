@@ -164,3 +164,36 @@ def test_the_harnesss_clock_drives_rates_and_deferrals():
 def test_a_wrong_limit_is_refused_and_named(configure, text):
     with pytest.raises(ConfigurationError, match=text):
         Provider(Relayer("sqlite://"), configure)
+
+
+def test_one_deferral_is_bounded_too(app, clock):
+    provider(app, act=lambda _, ctx: ctx.defer(30 * DAY)).deliver("a")
+    assert (clock.advance(app, DAY), len(app.dead_letters.find())) == (1, 1)
+
+
+def test_a_deferred_message_that_was_parked_behind_a_late_commit_is_woken(postgres_app):
+    def act(call, ctx):
+        if made.started in (["b"], ["b", "a"]):
+            ctx.defer(MINUTE if call.name == "b" else HOUR)
+
+    app, clock = postgres_app, Clock()
+    made = provider(clock.drive(app), lambda it: it.ordered(), act)
+    app.post(Call("b"), correlation_id="key")
+    app.run_until_idle()
+    app.post(Call("a"), correlation_id="key")
+    app.execute("UPDATE relayer_outbox SET seq = 0 WHERE deferred_since IS NULL")  # it began first, and committed last
+    for each in (0 * MINUTE, MINUTE, HOUR):
+        clock.advance(app, each)
+    assert made.started == ["b", "a", "a", "b"]
+
+
+def test_what_follows_a_slow_failure_is_not_taken_for_a_late_start(app):
+    def refuse(message, ctx, call_next):
+        sleep(0.1)
+        ctx.dead_letter("no")
+
+    told = []
+    made = provider(
+        app, lambda it: it.rate_limit(9, SECOND).use(refuse).on_dead_letter(lambda call, *_: told.append(call))
+    )
+    assert (made.deliver("a"), told) == ("dead_lettered", [Call("a")])

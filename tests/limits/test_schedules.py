@@ -7,7 +7,9 @@ import pytest
 
 from relayer_sagas import ConfigurationError, Relayer
 from relayer_sagas.app.wiring import wiring_of
+from relayer_sagas.delivery.effects import write_set
 from relayer_sagas.operations import Operations
+from relayer_sagas.schedules import scheduler
 from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.testing import Harness
 from tests.flows.travel import Mail
@@ -174,3 +176,12 @@ def test_a_worker_refuses_a_schedule_that_nothing_would_receive(app):
     app.schedule("job", Mail("x"), every=DAY)
     with pytest.raises(ConfigurationError, match="Nothing would receive Mail"), app.worker():
         pass
+
+
+def test_a_slow_catch_up_commits_as_it_goes(app, clock, monkeypatch):
+    monkeypatch.setattr(scheduler, "_MAKING_SECONDS", 0)
+    made, rounds = provider(app), []
+    app.schedule("job", named, every=HOUR, missed="all")
+    app.run_until_idle()
+    monkeypatch.setattr(scheduler, "write_set", lambda effects: rounds.append(effects) or write_set(effects))
+    assert (clock.advance(app, 3 * HOUR), len(set(made.started)), len(rounds)) == (3, 3, 3)

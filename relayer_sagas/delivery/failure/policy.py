@@ -102,8 +102,8 @@ class FailurePolicy:
 
     def _defer(self, error: interruptions.Defer, row: QueuedMessage, now: datetime) -> Verdict:
         limit = timedelta(seconds=self.hold_limit)
-        if now - (row.deferred_since or now) < limit:
-            return Verdict(Outcome.POSTPONED, error, now + timedelta(seconds=error.after))
+        if now < (until := (row.deferred_since or now) + limit):
+            return Verdict(Outcome.POSTPONED, error, min(now + timedelta(seconds=error.after), until))
         return self._act(
             self.after_hold, _given_up(f"It was deferred for longer than its limit, {limit}.", error), row, now
         )

@@ -39,7 +39,7 @@ _OWN = f"""SELECT seq, -coalesce(priority, 0) AS rank, coalesce(due_at, ready_at
     WHERE consumer = quota.key AND {_IS_FREE}"""
 CANDIDATES = (
     f"{_OWN} AND due_at <= :now ORDER BY due_at, seq",
-    f"{_OWN} AND lane IS NOT NULL ORDER BY lane, seq",
+    f"{_OWN} AND lane IS NOT NULL ORDER BY lane, ready_at, seq",
     f"{_OWN} AND due_at <= :now AND {IS_URGENT} ORDER BY due_at",
 )
 _INSTANT = timedelta(microseconds=1)
@@ -81,7 +81,7 @@ def lock_and_claim(tables: Tables, connection: Connection, request: ClaimRequest
     is_due = outbox.c.due_at <= now
     candidates = (
         own.where(is_due, *(_after(tables, skip) if skip else ())).order_by(outbox.c.due_at, outbox.c.seq),
-        own.where(outbox.c.lane.is_not(None)).order_by(outbox.c.lane, outbox.c.seq),
+        own.where(outbox.c.lane.is_not(None)).order_by(outbox.c.lane, outbox.c.ready_at, outbox.c.seq),
         own.where(is_due, IS_URGENT).order_by(outbox.c.due_at),
     )
     due = {}

@@ -86,7 +86,7 @@ def _pages(
             if len(head) == len(lanes):
                 return
         elif len(later := between(max(cursor, rank), passed, size)) == size:
-            yield rank, later, False
+            yield rank, later, turns.wraps[rank] > 1
         else:
             turns.wraps[rank] += 1
             yield rank, list(dict.fromkeys([*later, *lanes]))[:size], turns.wraps[rank] > 1
@@ -115,7 +115,8 @@ def _statements(tables: Tables) -> dict[str, Executable]:
         or_(outbox.c.claimed_until.is_(None), outbox.c.claimed_until <= now),
     )
     due = select(*outbox.c["seq", "priority", "type", "tenant"]).where(is_own, outbox.c.due_at <= now, is_free)
-    heads = select(outbox.c.seq).where(is_own, outbox.c.lane == bindparam("in_lane"), is_free).order_by(outbox.c.seq)
+    heads = select(outbox.c.seq).where(is_own, outbox.c.lane == bindparam("in_lane"), is_free)
+    heads = heads.order_by(outbox.c.ready_at, outbox.c.seq)
     first_due = due.with_only_columns(outbox.c.seq).order_by(outbox.c.due_at).limit(1).scalar_subquery()
     first_lane = select(outbox.c.lane).where(is_own, outbox.c.lane.is_not(None)).order_by(outbox.c.lane).limit(1)
     has_rows = or_(first_lane.scalar_subquery().is_not(None), first_due.is_not(None))

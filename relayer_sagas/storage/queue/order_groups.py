@@ -13,7 +13,19 @@ from datetime import datetime, timedelta
 from functools import cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Executable, FromClause, Select, Table, bindparam, or_, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Executable,
+    FromClause,
+    Select,
+    Table,
+    and_,
+    bindparam,
+    or_,
+    select,
+    update,
+)
 from sqlalchemy.sql.expression import ScalarSelect
 
 from relayer_sagas.storage.records import QueuedMessage
@@ -97,11 +109,6 @@ def _advance(tables: Tables) -> Executable:
     # Claimed rows are passed over: one may be leaving at this moment, and each would leave the waking to the other.
     first = _first_of(row, bindparam("of_group")).where(row.c.claim.is_(None))
     # This waits for its lock, or the wake-up could be lost. Only a claim can hold an unclaimed row, and it never waits.
-    is_waiting = or_(outbox.c.due_at.is_(None), outbox.c.attempts == 0)
-    chosen: tuple[ColumnElement[bool], ...] = (
-        outbox.c.seq == first.scalar_subquery(),
-        outbox.c.claim.is_(None),
-        is_waiting,
-    )
-    chosen += (outbox.c.lane.is_(None), outbox.c.deferred_since.is_(None))
+    is_waiting = or_(outbox.c.due_at.is_(None), and_(outbox.c.attempts == 0, outbox.c.deferred_since.is_(None)))
+    chosen = (outbox.c.seq == first.scalar_subquery(), outbox.c.claim.is_(None), outbox.c.lane.is_(None), is_waiting)
     return update(outbox).where(*chosen).values(due_at=bindparam("now"))

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from sqlalchemy import Connection, select, update
+from sqlalchemy import Connection, func, select, update
 
 from relayer_sagas.storage.records import QueuedMessage
 from relayer_sagas.storage.tables import Tables
@@ -16,6 +16,7 @@ def is_current(tables: Tables, connection: Connection, row: QueuedMessage) -> bo
 
 def put_off(tables: Tables, connection: Connection, saga_id: str, name: str, until: datetime) -> None:
     outbox = tables.outbox
-    early = select(outbox.c.seq).where(outbox.c.subject == saga_id, outbox.c.timeout == name, outbox.c.due_at < until)
+    is_early = func.coalesce(outbox.c.due_at, outbox.c.ready_at) < until
+    early = select(outbox.c.seq).where(outbox.c.subject == saga_id, outbox.c.timeout == name, is_early)
     for seq in connection.scalars(early.with_for_update(skip_locked=True)).all():
-        connection.execute(update(outbox).where(outbox.c.seq == seq).values(due_at=until))
+        connection.execute(update(outbox).where(outbox.c.seq == seq).values(due_at=until, lane=None))
