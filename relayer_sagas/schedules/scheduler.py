@@ -24,8 +24,8 @@ from relayer_sagas.storage.slot import ConnectionSlot
 logger = logging.getLogger("relayer_sagas")
 
 SOURCE = "relayer.schedule"
-_HEARTBEAT = timedelta(seconds=20)
-_ABANDONED = timedelta(seconds=90)
+_HEARTBEAT = timedelta(seconds=40)
+_ABANDONED = timedelta(seconds=120)
 _PAUSED_SECONDS = 2.0
 _MAKING_SECONDS = 0.5  # for one schedule's messages in one round; the server ends a transaction that idles for long
 _AFTER_FAILURE_SECONDS = 1.0
