@@ -59,6 +59,12 @@ def _unqueue(name: str, given: str, *wheres: str) -> dict[str, str]:
     return _changing(name, "DELETE FROM {outbox}", "seq", *found)
 
 
+def _left_over(table: str, key: str, where: str = "true") -> dict[str, str]:
+    """With `_among`, a plan made while the table was small would read all of it for each saga that starts."""
+    found = _for_each(_sagas("started"), table, key, where)
+    return _changing(f"relayer_old_{table}", f"DELETE FROM {{{table}}}", key, found)
+
+
 _GIVEN = """SELECT CAST(CAST(:relayer_parts AS text) AS jsonb) AS parts,
     coalesce(CAST(:relayer_now AS timestamptz), statement_timestamp()) AS now OFFSET 0"""
 _IS_SET_AGAIN = """coalesce((SELECT parts -> 'replaced' FROM relayer_given), '[]')
@@ -80,14 +86,13 @@ _NOTICE = {
 _PARTS = {
     # As `leftovers.remove`. One statement must not both delete a timeout's row and set it again.
     "started": {
-        "relayer_old_history": f"DELETE FROM {{history}} WHERE {_among('started')}",
+        **_left_over("history", "seq"),
         "relayer_old_timeouts": f"DELETE FROM {{timeouts}} WHERE {_among('started')} AND NOT {_IS_SET_AGAIN}",
-        "relayer_old_progress": f"DELETE FROM {{progress}} WHERE {_among('started')}",
+        **_left_over("progress", "subject"),
         **_unqueue(
             "relayer_old_rows", _sagas("started"), "timeout IS NOT NULL", "undo IS NOT NULL", "step IS NOT NULL"
         ),
-        "relayer_old_letters": f"""DELETE FROM {{dead_letters}}
-            WHERE {_among("started")} AND (timeout IS NOT NULL OR undo IS NOT NULL OR step IS NOT NULL)""",
+        **_left_over("dead_letters", "seq", "(timeout IS NOT NULL OR undo IS NOT NULL OR step IS NOT NULL)"),
     },
     "ended": {
         "relayer_ended": f"DELETE FROM {{timeouts}} WHERE {_among('ended')}",
