@@ -437,3 +437,13 @@ def test_a_message_whose_outside_step_never_starts_is_late(app):
     flow = serve(app, Paying(), lambda it: it.saga(Cancelling()))
     run(app, Requested(), Approved(by="bo"), Cancelled())
     assert sorted(flow.calls) == ["on_rejected", "refund bo"]
+
+
+def test_a_key_that_starts_again_does_not_inherit_the_old_runs_rejection(app):
+    serve(app, Booking(hotel=[OSError(), OSError()]))
+    run(app, Requested(1), Requested(2))
+    for key in (1, 2):
+        app.sagas.reject(Trip, key, f"cancelled {key}")
+    app.execute("DELETE FROM trips WHERE id = 1")
+    assert run(app, Requested(1)).saga_status == "completed"
+    assert app.scalars("SELECT rejection FROM relayer_progress WHERE rejection IS NOT NULL") == ["cancelled 2"]
