@@ -1,8 +1,6 @@
 """The first release's worker beside this one, on upgraded tables. It needs the git history: `nox -s released`."""
 
-import io
 import subprocess
-import tarfile
 from contextlib import closing
 from pathlib import Path
 
@@ -32,8 +30,8 @@ with app.worker():
 
 def test_the_released_worker_goes_on_through_the_upgrade_and_shares_the_work(url, processes, tmp_path):
     archive = subprocess.check_output(["git", "archive", RELEASE, "relayer_sagas"], cwd=Path(__file__).parents[2])
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(tmp_path / "released", filter="data")
+    (tmp_path / "released").mkdir()
+    subprocess.run(["tar", "-x"], input=archive, cwd=tmp_path / "released", check=True)
     old = processes.python("-c", OLD, url, cwd=tmp_path / "released")
     old.wait_for_output("serving")
     with closing(create_app(url, [])) as app:

@@ -1,7 +1,7 @@
 import asyncio
 
 import pytest
-from confluent_kafka import KafkaError, TopicPartition
+from confluent_kafka import KafkaError, TopicPartition, libversion
 
 from relayer_sagas import ConfigurationError
 from relayer_sagas.transports import BrokerUnavailableError, MessageRefusedError
@@ -86,6 +86,7 @@ async def test_settings_reach_the_client(own_kafka):
         await declared(own_kafka, own_kafka.broker(config={"security.protocol": "ssl", "ssl.ca.location": "missing"}))
 
 
+@pytest.mark.skipif(libversion()[1] < 0x020C0000, reason="librdkafka supports this protocol from 2.12")
 async def test_a_group_may_use_the_consumer_protocol(kafka):
     queue = await declared(kafka, Kafka(kafka.url, consumer_config={"group.protocol": "consumer"}))
     await publish(queue, map(numbered, range(3)))
