@@ -103,7 +103,8 @@ def test_a_thousand_async_waiters_fit_in_a_pool_of_five(postgres_url):
     run(back, *map(Requested, range(50)))
 
     async def main():
-        engine = create_async_engine(postgres_url, pool_size=5, max_overflow=0, pool_timeout=5)
+        unprepared = {"prepare_threshold": None}  # so that this also works through PgBouncer
+        engine = create_async_engine(postgres_url, pool_size=5, max_overflow=0, pool_timeout=5, connect_args=unprepared)
         web, looks = AsyncRelayer(engine), []
         waits = asyncio.gather(*(web.sagas.wait(Trip, n % 50, 4 * LONG, until=looks.append) for n in range(1000)))
         while len(looks) < 1000:

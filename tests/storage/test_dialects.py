@@ -25,7 +25,7 @@ DIALECTS = {
     "sqlite": ("sqlite_url", None, "1"),
     "postgresql": ("postgres_url", None, "1"),
     "postgresql-plain": ("postgres_url", None, "0"),
-    "portable": ("postgres_url", Dialect, "1"),
+    "portable": ("direct_postgres_url", Dialect, "1"),  # it knows nothing of poolers
 }
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 MINUTE = timedelta(minutes=1)
