@@ -17,6 +17,7 @@ EXTRAS = {
     "nats": "relayer_sagas.transports.nats",
     "kafka": "relayer_sagas.transports.kafka",
     "console": "relayer_sagas.console",
+    "encryption": "cryptography.fernet",
     "testing": "relayer_sagas.testing, pytest, factory",
 }
 PARALLEL = ("-n", "4")  # many tests wait on servers and processes, so this suits even two cores

@@ -17,7 +17,9 @@ from relayer_sagas.base.errors import (
     DecodeError,
     DeliveryError,
     MessageError,
+    MissingKeyError,
     RelayerError,
+    RepairRefusedError,
     SagaNotFoundError,
     SagaStuckError,
     TimeLimitError,
@@ -38,7 +40,7 @@ from relayer_sagas.sagas.diagrams.declaration import Diagram
 from relayer_sagas.sagas.diagrams.graph import SagaGraph
 from relayer_sagas.sagas.hook import SagaHook, SagaScope, current_saga
 from relayer_sagas.sagas.notices import ChildEnded
-from relayer_sagas.sagas.records import HistoryEntry
+from relayer_sagas.sagas.records import HistoryEntry, Repair
 from relayer_sagas.sagas.saga import Saga
 from relayer_sagas.sagas.state import FlowState, SagaState, SagaStatus, TenantSagaState, XminSagaState
 from relayer_sagas.worker.threads import Worker
@@ -84,10 +86,13 @@ __all__ = [
     "HistoryEntry",
     "HookFailure",
     "MessageError",
+    "MissingKeyError",
     "Outcome",
     "Pipeline",
     "Relayer",
     "RelayerError",
+    "Repair",
+    "RepairRefusedError",
     "Saga",
     "SagaDocument",
     "SagaGraph",

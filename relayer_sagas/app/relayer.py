@@ -1,6 +1,6 @@
 """The application object: its database, its consumers and routes, and sending."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta, tzinfo
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -21,6 +21,7 @@ from relayer_sagas.delivery.key_locks import KeyLocks
 from relayer_sagas.delivery.send import sending
 from relayer_sagas.delivery.send.router import Router
 from relayer_sagas.delivery.signals import Signals
+from relayer_sagas.messages.encryption import Cipher, Keys
 from relayer_sagas.messages.serializer import Serializer
 from relayer_sagas.messages.upcasting import Upcaster
 from relayer_sagas.sagas.access import Sagas
@@ -56,6 +57,7 @@ class BaseRelayer(HasWiring):
         max_body_size: int,
         max_headers_size: int,
         inbox_retention: timedelta,
+        encryption_keys: Keys | None,
     ) -> None:
         if schema is not None and not (
             isinstance(schema, str) and schema.isprintable() and 0 < len(schema.encode()) < 64
@@ -65,7 +67,8 @@ class BaseRelayer(HasWiring):
             raise ConfigurationError(f"A schema's name cannot hold '%', as {schema!r} does. Choose another.")
         database = Database(bind, schema=schema, is_async=runtime.is_async)
         seconds(inbox_retention, "inbox_retention", positive=True)
-        serializer = Serializer(max_body_size, max_headers_size)
+        serializer = Serializer(max_body_size, max_headers_size, Cipher(encryption_keys))
+        database.dialect.cipher = serializer.cipher
         environment = Environment(
             runtime,
             database,
@@ -171,7 +174,8 @@ class Relayer(BaseRelayer):
     """An application's consumers, on one database. It connects on first use.
 
     `bind` is a URL, an `Engine` or a `sessionmaker`. `schema` holds the library's tables on PostgreSQL.
-    `inbox_retention` is how long a repeated message is known to be a duplicate.
+    `inbox_retention` is how long a repeated message is known to be a duplicate. With `encryption_keys`, which are
+    Fernet keys, stored bodies and documents are encrypted with the first, and can be read with any.
     """
 
     def __init__(
@@ -182,8 +186,11 @@ class Relayer(BaseRelayer):
         max_body_size: int = MAX_BODY_SIZE,
         max_headers_size: int = MAX_HEADERS_SIZE,
         inbox_retention: timedelta = INBOX_RETENTION,
+        encryption_keys: Sequence[str | bytes] | None = None,
     ) -> None:
-        super().__init__(bind, Runtime(), Context, schema, max_body_size, max_headers_size, inbox_retention)
+        super().__init__(
+            bind, Runtime(), Context, schema, max_body_size, max_headers_size, inbox_retention, encryption_keys
+        )
         self.sagas = Sagas(self)
         self.dead_letters = DeadLetters(self)
 

@@ -1,6 +1,6 @@
 """`AsyncRelayer`: the same code as `Relayer`, awaited through SQLAlchemy's greenlet bridge."""
 
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from datetime import timedelta
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -112,14 +112,14 @@ class AsyncRelayer(BaseRelayer):
         max_body_size: int = MAX_BODY_SIZE,
         max_headers_size: int = MAX_HEADERS_SIZE,
         inbox_retention: timedelta = INBOX_RETENTION,
+        encryption_keys: Sequence[str | bytes] | None = None,
     ) -> None:
         runtime = AsyncRuntime(bind.class_ if isinstance(bind, async_sessionmaker) else AsyncSession)
         self._async_engine: AsyncEngine | None = bind.kw.get("bind") if isinstance(bind, async_sessionmaker) else None
         if isinstance(bind, AsyncEngine):
             self._async_engine = bind
-        super().__init__(
-            _sync_bind(bind), runtime, AsyncContext, schema, max_body_size, max_headers_size, inbox_retention
-        )
+        limits = (max_body_size, max_headers_size, inbox_retention)
+        super().__init__(_sync_bind(bind), runtime, AsyncContext, schema, *limits, encryption_keys)
         self.sagas = AsyncSagas(self)
         self.dead_letters = AsyncDeadLetters(self)
 

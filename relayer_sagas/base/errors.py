@@ -9,12 +9,20 @@ class ConfigurationError(RelayerError):
     """The application is set up in a way that cannot work. The text names the fix."""
 
 
+class MissingKeyError(ConfigurationError):
+    """A stored body is encrypted with a key that is not among this application's `encryption_keys`."""
+
+
 class MessageError(RelayerError, ValueError):
     """A message, envelope or key cannot be carried as it is."""
 
 
 class DecodeError(MessageError):
     """Stored or received bytes do not fit their class. Retrying cannot help, so the message is dead-lettered."""
+
+
+class ErasedError(DecodeError):
+    """The body went with the saga that sent it."""
 
 
 class UnknownMessageError(RelayerError):
@@ -35,6 +43,10 @@ class SagaStuckError(RelayerError):
 
 class SagaNotFoundError(RelayerError):
     """No saga has this key, and the message cannot start one."""
+
+
+class RepairRefusedError(RelayerError):
+    """The saga is not as the repair needs it: it has changed since it was read, or has not ended. Nothing changed."""
 
 
 class DeadLetterNotFoundError(RelayerError, LookupError):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import click
@@ -10,6 +11,7 @@ from relayer_sagas.cli import output
 from relayer_sagas.cli.errors import Failure
 from relayer_sagas.cli.options import (
     after_option,
+    by_option,
     dry_run_option,
     json_option,
     limit_option,
@@ -17,7 +19,8 @@ from relayer_sagas.cli.options import (
     yes_option,
 )
 from relayer_sagas.cli.text import without_passwords
-from relayer_sagas.operations import DeadLetterFilter, DeadLetterGroup, DeadLetterSummary, Operations, Page
+from relayer_sagas.operations import BulkResult, DeadLetterFilter, DeadLetterGroup, DeadLetterSummary, Page
+from relayer_sagas.operations.api import BlockingOperations
 from relayer_sagas.operations.values import LARGEST_PAGE, counted, position
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -26,10 +29,14 @@ _FILTERS = {
     "--consumer": "Only this consumer's or route's.",
     "--type": "Only this message type.",
     "--error-type": "Only this exception class.",
-    "--containing": "Only those with this text in the error or its traceback.",
+    "--error": "Only those with exactly this error, as `groups` shows it.",
+    "--containing": "Only those with this text in the error or its traceback; a number, in the error.",
     "--key": "Only those with this key or correlation id.",
     "--tenant": "Only this tenant's.",
 }
+
+
+_PREDATES = "the saga that sent it has since been rejected, and would not undo its work"
 
 
 def _filters(command: F) -> F:
@@ -49,12 +56,15 @@ def dead_letters() -> None:
 @after_option
 @json_option
 @pass_operations
-def list_(operations: Operations, /, limit: int | None, after: str | None, as_json: bool, **filters: Any) -> None:
+def list_(
+    operations: BlockingOperations, /, limit: int | None, after: str | None, as_json: bool, **filters: Any
+) -> None:
     """List them, oldest first."""
 
     def fetch(after: str | None, limit: int) -> Page[DeadLetterSummary]:
-        return operations.dead_letters(DeadLetterFilter(**filters), after=after, limit=limit)
+        return operations.dead_letters(which, after=after, limit=limit)
 
+    which = operations.known(DeadLetterFilter(**filters))
     output.listing(fetch, after, limit, as_json, _show_list)
 
 
@@ -62,9 +72,9 @@ def list_(operations: Operations, /, limit: int | None, after: str | None, as_js
 @_filters
 @json_option
 @pass_operations
-def groups(operations: Operations, /, as_json: bool, **filters: Any) -> None:
+def groups(operations: BlockingOperations, /, as_json: bool, **filters: Any) -> None:
     """Count them by consumer, message type and error."""
-    found = operations.dead_letter_groups(DeadLetterFilter(**filters), limit=LARGEST_PAGE)
+    found = operations.dead_letter_groups(operations.known(DeadLetterFilter(**filters)), limit=LARGEST_PAGE)
     if as_json:
         output.print_json(found)
     else:
@@ -75,7 +85,7 @@ def groups(operations: Operations, /, as_json: bool, **filters: Any) -> None:
 @click.argument("id")
 @json_option
 @pass_operations
-def show(operations: Operations, id: str, as_json: bool) -> None:
+def show(operations: BlockingOperations, id: str, as_json: bool) -> None:
     """Show one, with its body and traceback."""
     letter = operations.dead_letter(id)
     envelope = letter.envelope
@@ -83,6 +93,8 @@ def show(operations: Operations, id: str, as_json: bool) -> None:
         output.print_json({**vars(letter), "type": envelope.type})
         return
     output.say(f"Dead letter {letter.id}")
+    if any(each.predates_rejection for each in operations.dead_letters(DeadLetterFilter(ids=(letter.id,))).items):
+        output.say(f"Think before a replay: {_PREDATES}.", colour="yellow")
     details = {
         "consumer": letter.consumer,
         "type": f"{envelope.type}, version {envelope.version}",
@@ -113,23 +125,28 @@ def _bulk(command: F) -> F:
 
 @dead_letters.command()
 @_bulk
+@click.option("--even-if-rejected", is_flag=True, help="Also those whose saga was rejected after it sent them.")
 @pass_operations
-def replay(operations: Operations, /, **options: Any) -> None:
+def replay(operations: BlockingOperations, /, even_if_rejected: bool, **options: Any) -> None:
     """Queue them again, with all their attempts."""
-    _act(operations, "replay", **options)
+    act = partial(operations.replay, even_if_rejected=even_if_rejected)
+    _act(operations, "replay", act, not (even_if_rejected or options["ids"]), **options)
 
 
 @dead_letters.command()
 @_bulk
+@by_option
 @pass_operations
-def discard(operations: Operations, /, **options: Any) -> None:
+def discard(operations: BlockingOperations, /, by: str | None, **options: Any) -> None:
     """Drop them for good. What waited behind them goes on."""
-    _act(operations, "discard", **options)
+    _act(operations, "discard", partial(operations.discard, by=by), False, **options)
 
 
 def _act(
-    operations: Operations,
+    operations: BlockingOperations,
     verb: str,
+    act: Callable[..., BulkResult],
+    skips: bool,
     ids: Sequence[str],
     everything: bool,
     dry_run: bool,
@@ -144,27 +161,34 @@ def _act(
     if not (ids or everything or any(filters.values())):
         raise click.UsageError(f"Say which to {verb}: give ids, a filter such as --consumer, or --all.")
     numbers = tuple(dict.fromkeys(position(each, "A dead letter's id") for each in ids))
-    which = DeadLetterFilter(ids=numbers or None, **filters)
-    missing = _missing(operations, which)
-    act = operations.replay if verb == "replay" else operations.discard
-    if not dry_run and output.will_ask(yes) and (verb == "discard" or not ids):
+    which = operations.known(DeadLetterFilter(ids=numbers or None, **filters))
+    named = _named(operations, which)
+    missing = [id for id in numbers if id not in named]
+    outdated = [id for id, letter in named.items() if letter.predates_rejection and verb == "replay"]
+    for id in () if as_json else outdated:
+        output.say(f"Dead letter {id}: {_PREDATES}.", colour="yellow", err=True)
+    if not dry_run and output.will_ask(yes) and (verb == "discard" or not ids or outdated):
         planned = act(which, dry_run=True)
         # Only those that were counted: more may fail while the question waits.
         which = replace(which, failed_before=planned.as_of)
         if planned.count:
             if not as_json:
-                _show_groups(operations.dead_letter_groups(which))
+                _show_groups(operations.groups_to_take(which, skips=skips))
             lasting = " for good" if verb == "discard" else ""
             output.ask(f"{verb.capitalize()} {counted(planned.count, 'dead letter')}{lasting}?")
     with output.progress() as progress:
         result = act(which, dry_run=dry_run, progress=progress)
     if as_json:
-        output.print_json({"dry_run": dry_run, "count": result.count, "refused": result.refused, "missing": missing})
+        counts = {"count": result.count, "refused": result.refused, "skipped": result.skipped}
+        output.print_json({"dry_run": dry_run, **counts, "missing": missing})
     elif result.count or not missing:
         if dry_run and result.count:
-            _show_groups(operations.dead_letter_groups(which))
+            _show_groups(operations.groups_to_take(which, skips=skips))
         done = f"Would {verb}" if dry_run else f"{verb.capitalize()}ed"
         output.say(f"{done} {counted(result.count, 'dead letter')}.")
+        if result.skipped:
+            skipped = f"{'Would skip' if dry_run else 'Skipped'} {result.skipped:,}: for each, {_PREDATES}."
+            output.say(f"{skipped} Discard them, or add --even-if-rejected.", colour="yellow")
     if result.refused:
         raise Failure(f"Left {counted(result.refused, 'dead letter')} in place. {result.refusal}")
     if missing:
@@ -173,25 +197,39 @@ def _act(
         raise Failure(f"There is no dead letter {listed}{matching}. It may have been replayed or discarded already.")
 
 
-def _missing(operations: Operations, which: DeadLetterFilter) -> list[int]:
-    ids, found = which.ids or (), set[int]()
+def _named(operations: BlockingOperations, which: DeadLetterFilter) -> dict[int, DeadLetterSummary]:
+    ids, found = which.ids or (), dict[int, DeadLetterSummary]()
     for start in range(0, len(ids), LARGEST_PAGE):
         some = replace(which, ids=ids[start : start + LARGEST_PAGE])
-        found.update(letter.id for letter in operations.dead_letters(some, limit=LARGEST_PAGE).items)
-    return [id for id in ids if id not in found]
+        found |= {letter.id: letter for letter in operations.dead_letters(some, limit=LARGEST_PAGE).items}
+    return found
 
 
 def _show_list(found: Sequence[DeadLetterSummary]) -> None:
     if not found:
         output.say("No dead letters.")
         return
-    rows = [(d.id, d.consumer, d.type, d.key, d.tenant, d.failed_at, without_passwords(d.error)) for d in found]
-    output.table(("ID", "CONSUMER", "TYPE", "KEY", "TENANT", "FAILED AT", "ERROR"), rows)
+    marks = {each.id: "rejected" for each in found if each.predates_rejection}
+    rows = [
+        (d.id, d.consumer, d.type, d.key, d.tenant, marks.get(d.id), d.failed_at, without_passwords(d.error))
+        for d in found
+    ]
+    output.table(("ID", "CONSUMER", "TYPE", "KEY", "TENANT", "SENDER", "FAILED AT", "ERROR"), rows)
 
 
 def _show_groups(found: Sequence[DeadLetterGroup]) -> None:
     if not found:
         output.say("No dead letters.")
         return
-    rows = [(g.count, g.consumer, g.type, g.last_failed_at, g.example_id, without_passwords(g.error)) for g in found]
+    rows: list[tuple[object, ...]] = []
+    for group in found:
+        described = (group.count, group.consumer, group.type, group.last_failed_at)
+        if group.errors[0].letters == group.count:
+            rows.append((*described, group.example_id, without_passwords(group.error)))
+            continue
+        rows.append((*described, "", f"{group.error_type}, of which:"))
+        for error, letters, example in group.errors:
+            rows.append(("", "", "", "", example, f"  {letters:,}: {without_passwords(error)}"))
+        if group.others:
+            rows.append(("", "", "", "", "", f"  {group.others:,} with other errors"))
     output.table(("COUNT", "CONSUMER", "TYPE", "LAST FAILED AT", "EXAMPLE", "ITS ERROR"), rows)

@@ -6,7 +6,7 @@ from relayer_sagas.app.relayer import BaseRelayer
 from relayer_sagas.app.wiring import Wiring, wiring_of
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.cli.loading import pass_app, run_blocking
-from relayer_sagas.operations.sagas import stores_of
+from relayer_sagas.operations.locating import stores_of
 from relayer_sagas.sagas.diagrams import history
 from relayer_sagas.sagas.diagrams.graph import SagaGraph
 from relayer_sagas.sagas.stores import StateStore

@@ -6,7 +6,8 @@ import click
 from sqlalchemy.exc import DBAPIError
 
 from relayer_sagas.base.errors import ConfigurationError, DatabaseUnavailableError, MessageError, RelayerError
-from relayer_sagas.cli.text import printable, without_passwords
+from relayer_sagas.base.text import visible
+from relayer_sagas.cli.text import without_passwords
 
 _SEE_MORE = "Put --traceback before the command to see where."
 
@@ -19,7 +20,7 @@ class ExitCode(IntEnum):
 
 class Failure(click.ClickException):
     def __init__(self, text: str, code: ExitCode = ExitCode.PROBLEM) -> None:
-        super().__init__(printable(without_passwords(" ".join(text.split()))))
+        super().__init__(visible(without_passwords(" ".join(text.split()))))
         self.exit_code = code  # type: ignore[misc]
 
     @classmethod

@@ -1,7 +1,7 @@
 """Options and arguments that several commands share."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec
@@ -11,7 +11,6 @@ import click
 from relayer_sagas.app.relayer import BaseRelayer
 from relayer_sagas.cli.loading import pass_app, run_blocking
 from relayer_sagas.cli.output import TABLE_ROWS
-from relayer_sagas.operations import Operations
 from relayer_sagas.operations.api import BlockingOperations
 
 P = ParamSpec("P")
@@ -42,7 +41,21 @@ class Duration(click.ParamType):  # type: ignore[type-arg]  # not generic in cli
         return timedelta(seconds=seconds)
 
 
-def pass_operations(command: Callable[Concatenate[Operations, P], None]) -> Callable[P, None]:
+def assignments(ctx: click.Context, param: click.Parameter, given: Sequence[str]) -> dict[str, str]:
+    """The callback of a repeated option whose values are NAME=VALUE."""
+    found: dict[str, str] = {}
+    for each in given:
+        name, equals, value = each.partition("=")
+        if not (equals and name.strip()):
+            raise click.BadParameter(f"{each!r} is not {param.metavar}.")
+        if name.strip() in found:
+            raise click.BadParameter(f"{name.strip()!r} is given twice.")
+        # With a blank before the sign, the one after it is spacing too.
+        found[name.strip()] = value.lstrip(" ") if name.endswith(" ") else value
+    return found
+
+
+def pass_operations(command: Callable[Concatenate[BlockingOperations, P], None]) -> Callable[P, None]:
     """Give a command `Operations` as its first argument, whichever kind the application is."""
 
     @wraps(command)
@@ -58,5 +71,6 @@ after_option = click.option("--after", metavar="MARK", help="Go on from where th
 limit_option = click.option(
     "--limit", type=click.IntRange(1), help=f"At most so many.  [default: {TABLE_ROWS}; with --json, all]"
 )
+by_option = click.option("--by", metavar="WHO", help="Who does it, for the history.  [default: this account's name]")
 dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask at a terminal.")

@@ -8,16 +8,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from datetime import datetime, timedelta
+from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
 import click
 
-from relayer_sagas.cli.text import printable, without_passwords
-from relayer_sagas.messages.codec.seal import unsealed
+from relayer_sagas.base.text import visible
+from relayer_sagas.cli.text import without_passwords
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.operations.records import Page, Progress
-from relayer_sagas.operations.values import LARGEST_PAGE, spell
+from relayer_sagas.operations.values import LARGEST_PAGE, readable, spell
 
 T = TypeVar("T")
 
@@ -27,11 +28,11 @@ _NARROWEST_TAIL = 40
 
 
 def say(text: str, *, colour: str | None = None, err: bool = False) -> None:
-    click.secho(printable(text), fg=colour, err=err)
+    click.secho(visible(text), fg=colour, err=err)
 
 
 def heading(text: str) -> None:
-    click.secho(f"\n{printable(text)}", bold=True)
+    click.secho(f"\n{visible(text)}", bold=True)
 
 
 def block(text: str) -> None:
@@ -49,7 +50,7 @@ def pairs(values: Mapping[str, object]) -> None:
 def table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """Columns that are empty throughout are left out. At a terminal the last is cut to fit."""
     shown = [index for index in range(len(headers)) if any(row[index] is not None for row in rows)]
-    lines = [[printable(_cell(row[index])) for index in shown] for row in (headers, *rows)]
+    lines = [[visible(_cell(row[index])) for index in shown] for row in (headers, *rows)]
     widths = [min(max(_width(line[column]) for line in lines), _WIDEST_CELL) for column in range(len(shown))]
     is_number = [any(type(row[index]) is int for row in rows) for index in shown]
     room = max(shutil.get_terminal_size().columns - sum(widths[:-1]) - 2 * len(shown) + 2, _NARROWEST_TAIL)
@@ -104,7 +105,8 @@ def plain(value: Any, name: str = "") -> Any:
     match value:
         case Mapping():
             # The application's own values are left as they are, whatever their names.
-            return {key: dict(each) if key in ("state", "headers") else plain(each, key) for key, each in value.items()}
+            own = ("state", "headers", "changes")
+            return {key: dict(each) if key in own else plain(each, key) for key, each in value.items()}
         case list() | tuple():
             return [plain(each, name) for each in value]
         case datetime():
@@ -119,7 +121,12 @@ def plain(value: Any, name: str = "") -> Any:
 
 
 def body_of(envelope: Envelope) -> str:
-    return unsealed(envelope.body).decode(errors="backslashreplace")
+    return readable(envelope).decode(errors="backslashreplace")
+
+
+def changes(pairs_by_name: Mapping[str, tuple[Any, Any]]) -> None:
+    spelled = partial(json.dumps, ensure_ascii=False)
+    pairs({name: f"{spelled(old)} -> {spelled(new)}" for name, (old, new) in pairs_by_name.items()})
 
 
 @contextmanager
@@ -147,7 +154,7 @@ def will_ask(yes: bool) -> bool:
 
 
 def ask(question: str) -> None:
-    click.confirm(printable(question), abort=True, err=True)
+    click.confirm(visible(question), abort=True, err=True)
 
 
 def joined(parts: Iterable[str]) -> str | None:

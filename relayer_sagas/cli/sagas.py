@@ -1,24 +1,26 @@
 """The `sagas` commands."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
 
 import click
 
-from relayer_sagas.cli import output
-from relayer_sagas.cli.errors import Failure
+from relayer_sagas.cli import output, repairs
 from relayer_sagas.cli.options import Duration, after_option, json_option, limit_option, pass_operations, tenant_option
 from relayer_sagas.cli.text import without_passwords
-from relayer_sagas.operations import Operations, Page, SagaDetail, SagaSummary, Stage
-from relayer_sagas.operations.values import LARGEST_PAGE, spell
-from relayer_sagas.sagas.records import HistoryEntry, Role, title_of
+from relayer_sagas.operations import Operations, Page, SagaDetail, SagaId, SagaSummary, Stage
+from relayer_sagas.operations.values import LARGEST_PAGE, spell, tallied
+from relayer_sagas.sagas.records import HistoryEntry, Role, repair_of, title_of
 from relayer_sagas.sagas.state import SagaStatus
 
+_STARTED_SHOWN = 10
 
-@click.group()
+
+@click.group(commands=[repairs.reject, repairs.edit, repairs.complete, repairs.fire, repairs.erase])
 def sagas() -> None:
-    """Find a saga, see what it waits for, or reject it.
+    """Find a saga, see what it waits for, repair it or erase it.
 
     NAME is the state's table, document or class name. A composite KEY is a JSON array, such as '["eu",7]'.
     """
@@ -27,7 +29,8 @@ def sagas() -> None:
 @sagas.command("list")
 @click.argument("name", required=False)
 @click.option("--status", type=click.Choice([status.value for status in SagaStatus]))
-@click.option("--idle-for", type=Duration(), help="Only those unchanged for at least this long, such as 2h.")
+@click.option("--step", help="Only the flows that stand at this step.")
+@click.option("--idle-for", type=Duration(), help="Only those unchanged for so long, such as 2h, that have not ended.")
 @click.option("--key", help="Only this key, in any tenant.")
 @tenant_option
 @limit_option
@@ -38,6 +41,7 @@ def list_(
     operations: Operations,
     name: str | None,
     status: str | None,
+    step: str | None,
     idle_for: timedelta | None,
     key: str | None,
     tenant: str | None,
@@ -47,14 +51,14 @@ def list_(
 ) -> None:
     """List the sagas named NAME; without it, count every kind."""
     if name is None:
-        if any(each is not None for each in (status, idle_for, key, tenant, limit, after)):
+        if any(each is not None for each in (status, step, idle_for, key, tenant, limit, after)):
             raise click.UsageError(f"Give the saga's NAME: {output.joined(operations.saga_names) or 'there is none'}.")
         _show_counts(operations, as_json)
         return
 
     def fetch(after: str | None, limit: int) -> Page[SagaSummary]:
         return operations.sagas(
-            name, key=key, status=status, idle_for=idle_for, tenant=tenant, after=after, limit=limit
+            name, key=key, status=status, step=step, idle_for=idle_for, tenant=tenant, after=after, limit=limit
         )
 
     output.listing(fetch, after, limit, as_json, _show_list)
@@ -86,27 +90,33 @@ def show(
         standing = vars(saga) if saga else {"status": None}
         output.print_json({**standing, **{name: value for name, value in vars(detail).items() if name != "saga"}})
         return
-    title = f"{detail.name} {detail.key}" + (f" of tenant {detail.tenant}" if detail.tenant else "")
+    title = _named(SagaId(detail.name, detail.key, detail.tenant))
     output.say(f"{title}: {_status(saga)}, unchanged for {spell(saga.idle_for)}" if saga else f"{title}: not started")
     output.say(detail.diagnosis, colour="red" if detail.is_stuck else None)
+    if detail.reason:
+        output.say(f"Reason for its rejection: {without_passwords(detail.reason)}")
     if saga:
         output.heading(f"State (version {saga.version})")
         output.pairs({name: json.dumps(value, ensure_ascii=False) for name, value in saga.state.items()})
+    _show_family(detail)
     _show_history(detail, bodies)
     _show_waiting(detail)
 
 
-@sagas.command()
-@click.argument("name")
-@click.argument("key")
-@click.option("--reason", default="Rejected by an operator.", show_default=True, help="The saga gets it as ctx.reason.")
-@tenant_option
-@pass_operations
-def reject(operations: Operations, name: str, key: str, reason: str, tenant: str | None) -> None:
-    """Reject an active saga. Workers then undo what it has done."""
-    if not operations.reject(name, key, reason, tenant=tenant):
-        raise Failure(f"{name} {key} has already ended or been rejected, so nothing was changed.")
-    output.say(f"Rejected {name} {key}. It is compensating; workers run the steps.")
+def _named(saga: SagaId) -> str:
+    return f"{saga.name} {saga.key}" + (f" of tenant {saga.tenant}" if saga.tenant else "")
+
+
+def _show_family(detail: SagaDetail) -> None:
+    if detail.parent:
+        output.heading("Started by")
+        output.say(f"  {_named(detail.parent)}")
+    if detail.started:
+        output.heading("Started")
+        for each in detail.started[:_STARTED_SHOWN]:
+            output.say(f"  {_named(each.saga)}: {each.status or 'running'}")
+        if len(detail.started) > _STARTED_SHOWN:
+            output.say("  There are more than these.")
 
 
 def _show_counts(operations: Operations, as_json: bool) -> None:
@@ -134,6 +144,7 @@ def _status(saga: SagaSummary) -> str:
 
 def _in_brief(saga: SagaSummary) -> str:
     text = " ".join(f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in saga.state.items())
+    text = f"(cannot be loaded) {text}".rstrip() if saga.error else text
     return text if len(text) <= 200 else f"{text[:197]}..."
 
 
@@ -147,20 +158,27 @@ def _show_history(detail: SagaDetail, bodies: bool) -> None:
             _event(entry),
             entry.outcome,
             entry.status,
-            output.joined(sent.type for sent in entry.sent),
+            output.joined(tallied(sent.type for sent in entry.sent)),
+            entry.by,
             without_passwords(entry.reason) if entry.reason and entry.role is not Role.COMPENSATION else None,
         )
         for entry in detail.history
     ]
-    output.table(("TIME", "MESSAGE", "OUTCOME", "THEN", "SENT", "REASON"), rows)
+    output.table(("TIME", "MESSAGE", "OUTCOME", "THEN", "SENT", "BY", "REASON"), rows)
     if detail.earlier is not None:
         output.say(f"There are earlier entries. To see them, add --before={detail.earlier}")
+    for entry in detail.history:
+        if (repair := repair_of(entry)) and repair.changes:
+            output.heading(f"Edited at {entry.time:%Y-%m-%d %H:%M:%S}Z")
+            output.changes(repair.changes)
     for entry in detail.history if bodies else ():
         output.heading(f"{_event(entry)} {entry.envelope.id}")
         output.block(output.body_of(entry.envelope))
 
 
 def _event(entry: HistoryEntry) -> str:
+    if (repair := repair_of(entry)) and repair.timeout:
+        return f"fire {repair.timeout}"
     return "(on_rejected)" if entry.role is Role.REJECTION else title_of(entry)
 
 
@@ -168,12 +186,13 @@ def _show_waiting(detail: SagaDetail) -> None:
     if not detail.waiting:
         return
     output.heading("Waiting for")
-    for pending in detail.waiting:
-        output.say(f"  {pending.explanation}")
-        if pending.error:
-            output.say(f"    {without_passwords(pending.error)}", colour="yellow")
+    for (explanation, error), count in Counter((each.explanation, each.error) for each in detail.waiting).items():
+        output.say(f"  {tallied([explanation] * count)[0]}")
+        if error:
+            output.say(f"    {without_passwords(error)}", colour="yellow")
     if detail.has_more_waiting:
         output.say("  There are more than these.")
-    if dead := [pending.id for pending in detail.waiting if pending.stage is Stage.DEAD]:
-        click.echo(f"\nFor the traceback, run: dead-letters show {dead[0]}")
-        click.echo(f"Once it is fixed, run: dead-letters replay {' '.join(map(str, dead))}")
+    if dead := [pending for pending in detail.waiting if pending.stage is Stage.DEAD]:
+        click.echo(f"\nFor the traceback, run: dead-letters show {dead[0].id}")
+    if safe := [str(each.id) for each in dead if not (each.is_guess or each.predates_rejection)]:
+        click.echo(f"Once it is fixed, run: dead-letters replay {' '.join(safe)}")

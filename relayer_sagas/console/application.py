@@ -1,6 +1,6 @@
 """The console as an ASGI application. Every request passes the guard here, and every response is sealed here."""
 
-import logging
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
 from starlette.exceptions import HTTPException
@@ -18,12 +18,10 @@ from relayer_sagas.base.errors import (
     RelayerError,
     SagaNotFoundError,
 )
-from relayer_sagas.console import changes, guard, pages
-from relayer_sagas.console.exchange import Exchange
+from relayer_sagas.console import changes, guard, pages, repairs
+from relayer_sagas.console.exchange import Exchange, logger
 from relayer_sagas.console.rendering import STYLE_HASH
 from relayer_sagas.operations import AsyncOperations
-
-logger = logging.getLogger("relayer_sagas.console")
 
 # Names and keys go in the query, never the path: they may hold slashes and dots that a proxy would rewrite.
 _PAGES = {
@@ -37,10 +35,10 @@ _PAGES = {
     "/dead-letter/body": pages.dead_letter_body,
 }
 # For each: the page that asks first, and what a POST does.
-_CHANGES = {
-    "/replay": (changes.ask_to_replay, changes.replay),
-    "/discard": (changes.ask_to_discard, changes.discard),
-    "/reject": (changes.ask_to_reject, changes.reject),
+_CHANGES: dict[str, tuple[Callable[..., Awaitable[Response]], Callable[..., Awaitable[Response]]]] = {
+    **dict.fromkeys(repairs.PATHS, (repairs.ask, repairs.act)),
+    "/replay": (changes.ask_about_letters, changes.act_on_letters),
+    "/discard": (changes.ask_about_letters, changes.act_on_letters),
     "/pause": (changes.ask_to_switch, changes.switch),
     "/resume": (changes.ask_to_switch, changes.switch),
 }

@@ -1,7 +1,10 @@
 """One request to the console, and the ways to answer it."""
 
+import logging
 import re
-from collections.abc import Callable
+import secrets
+from collections.abc import Callable, Mapping
+from datetime import datetime
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -14,13 +17,15 @@ from relayer_sagas.app.wiring import wiring_of
 from relayer_sagas.base.errors import MessageError
 from relayer_sagas.console import guard
 from relayer_sagas.console.rendering import render
-from relayer_sagas.operations import AsyncOperations
+from relayer_sagas.operations import AsyncOperations, SagaId
+
+logger = logging.getLogger("relayer_sagas.console")
 
 T = TypeVar("T")
 
 # What a change came to, carried to the next page. It holds no free text, so nobody can make the console say things.
 _NOTICE_COOKIE = "relayer_notice"
-_NOTICE = re.compile(r"(replay|discard|reject|pause|resume)-([0-9]{1,18})")
+_NOTICE = re.compile(r"(replay|discard|reject|pause|resume|edit|complete|fire|erase)-([0-9]{1,18})(?:-([0-9]{1,18}))?")
 
 
 class Exchange:
@@ -44,6 +49,11 @@ class Exchange:
             raise MessageError(f"This address lacks its {name!r}. Follow a link from one of the console's pages.")
         return value
 
+    def saga(self) -> SagaId:
+        """The one that the query names. Its key may be empty."""
+        name, is_empty = self.required("name"), self.request.query_params.get("key") == ""
+        return SagaId(name, "" if is_empty else self.required("key"), self.text("tenant"))
+
     def number(self, name: str) -> int | None:
         value = self.text(name)
         if value is not None and not re.fullmatch(r"[0-9]{1,18}", value):
@@ -57,14 +67,20 @@ class Exchange:
     def here(self, /, **changes: object) -> str:
         return self.url(self.path, **{**self.request.query_params, **changes})
 
+    def nonce(self) -> str:
+        """For a form's `once`, by which a second click on it is known."""
+        return secrets.token_hex(8)
+
     def back(self) -> str:
         """Where to go after a change: the page that `back` names, if that is one of this console's."""
-        target = self.text("back") or ""
-        return (
-            target
-            if target.partition("?")[0] in (self.url("/saga"), self.url("/search"))
-            else self.url("/dead-letters")
-        )
+        target, pages = self.text("back") or "", map(self.url, ("/saga", "/search", "/dead-letters"))
+        return target if target.partition("?")[0] in pages else self.url("/dead-letters")
+
+    def log_request(self, what: str, values: Mapping[str, object]) -> None:
+        """Ahead of the work, which may be cut short. Values are quoted, so that none can forge a line."""
+        client = self.request.client
+        given = {name: str(value) if isinstance(value, datetime) else value for name, value in values.items() if value}
+        logger.warning("%r at %r asked the console to %s: %r.", self.operator, client and client.host, what, given)
 
     async def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """Await the library's blocking code."""
@@ -76,7 +92,7 @@ class Exchange:
 
     async def page(self, template: str, *, status: int = 200, **values: object) -> Response:
         notice = _NOTICE.fullmatch(self.request.cookies.get(_NOTICE_COOKIE, ""))
-        values.update(exchange=self, url=self.url, notice=notice and (notice[1], int(notice[2])))
+        values.update(exchange=self, url=self.url, notice=notice and (notice[1], int(notice[2]), int(notice[3] or 0)))
         response = HTMLResponse(await run_in_threadpool(render, template, values), status)
         if notice:
             response.delete_cookie(_NOTICE_COOKIE, self._root or "/")
@@ -85,7 +101,7 @@ class Exchange:
             guard.keep_csrf_token(self.request, response, self.csrf_token, self._root)
         return response
 
-    def done(self, verb: str, count: int, location: str) -> Response:
-        response = RedirectResponse(location, 303)
-        response.set_cookie(_NOTICE_COOKIE, f"{verb}-{count}", max_age=60, path=self._root or "/", httponly=True)
+    def done(self, verb: str, count: int, location: str, skipped: int = 0) -> Response:
+        response, notice = RedirectResponse(location, 303), f"{verb}-{count:d}-{skipped}"
+        response.set_cookie(_NOTICE_COOKIE, notice, max_age=60, path=self._root or "/", httponly=True)
         return response

@@ -20,7 +20,7 @@ Fields = ImmutableMultiDict[str, str]
 
 _CSRF_COOKIE = "relayer_csrf"
 _CSRF_TOKEN = re.compile(r"[0-9a-f]{64}")
-_LARGEST_FORM = 64 * 2**10
+LARGEST_FORM = 64 * 2**10
 
 
 async def identify(authorize: Authorize, request: Request) -> str | Response:
@@ -60,8 +60,8 @@ async def trusted_form(request: Request, token: str) -> Fields:
     body = b""
     async for chunk in request.stream():
         body += chunk
-        if len(body) > _LARGEST_FORM:
-            raise HTTPException(413, f"A form may hold {_LARGEST_FORM // 2**10} KiB at most. Nothing was changed.")
+        if len(body) > LARGEST_FORM:
+            raise HTTPException(413, f"A form may hold {LARGEST_FORM // 2**10} KiB at most. Nothing was changed.")
     form = Fields(parse_qsl(body.decode(errors="replace"), keep_blank_values=True))
     if not matches(form.get("csrf", ""), token):
         raise HTTPException(403, "This form has expired, so nothing was changed. Go back, reload the page and repeat.")

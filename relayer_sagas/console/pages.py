@@ -1,6 +1,6 @@
 """The pages that only read."""
 
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -9,16 +9,17 @@ from markupsafe import Markup
 from starlette.responses import RedirectResponse, Response
 
 from relayer_sagas.app.wiring import wiring_of
-from relayer_sagas.base.errors import MessageError, SagaNotFoundError
+from relayer_sagas.base.errors import MessageError
 from relayer_sagas.console.exchange import Exchange
-from relayer_sagas.operations import DeadLetterFilter, SagaId
-from relayer_sagas.operations.sagas import store_named
+from relayer_sagas.operations import DeadLetterFilter, Page, SagaId, SagaSummary
+from relayer_sagas.operations.locating import store_named
+from relayer_sagas.operations.sagas import addressed, count_by_step
 from relayer_sagas.sagas.diagrams import history
 from relayer_sagas.sagas.diagrams.graph import SagaGraph
 from relayer_sagas.sagas.diagrams.svg import svg
 
 PAGE = 50
-FILTERS = ("consumer", "type", "error_type", "tenant", "key", "containing")
+FILTERS = ("consumer", "type", "error_type", "tenant", "key", "containing", "error")
 
 _DOWNLOADS = {
     "mermaid": (SagaGraph.mermaid, "diagram.mmd"),
@@ -43,42 +44,56 @@ async def search(exchange: Exchange) -> Response:
     operations = exchange.operations
     # A pasted key often brings a space with it, but a key may also end in one.
     for key in dict.fromkeys([typed, typed.strip()]):
-        if found := await operations.find_sagas(key, limit=PAGE + 1):
+        found = await operations.find_sagas(key, limit=PAGE + 1)
+        awaited = await exchange.run(addressed, wiring_of(exchange.app), key, PAGE + 1)
+        if found or awaited:
             break
-    places = [SagaId(each.name, each.key, each.tenant) for each in found]
-    for name in () if found else operations.saga_names:
-        with suppress(SagaNotFoundError, MessageError):  # one that has not started may have messages waiting
-            places.append(SagaId(name, (await operations.saga(name, key, limit=1)).key, None))
-    if len(places) == 1:
-        return RedirectResponse(exchange.url("/saga", **places[0]._asdict()), 303)
+    started = [SagaId(each.name, each.key, each.tenant) for each in found]
+    # With more sagas than were read, one that is missing from them may well have started.
+    unstarted = [each for each in awaited if each not in started and len(found) <= PAGE]
     letters = await operations.dead_letters(DeadLetterFilter(key=key), limit=PAGE)
-    unstarted = () if found else places
-    values = {"found": found[:PAGE], "has_more": len(found) > PAGE, "unstarted": unstarted, "letters": letters}
+    if len(places := started + unstarted) == 1 and all(
+        each.tenant == places[0].tenant or not places[0].tenant for each in letters.items
+    ):
+        return RedirectResponse(exchange.url("/saga", **places[0]._asdict()), 303)
+    has_more = max(len(found), len(awaited)) > PAGE
+    values = {"found": found[:PAGE], "has_more": has_more, "unstarted": unstarted[:PAGE], "letters": letters}
     return await exchange.page("search", status=200, key=key, **values)
 
 
 async def sagas(exchange: Exchange) -> Response:
     if (name := _saga_name(exchange)) is None:
         return await exchange.page("sagas", name=None)
-    idle = exchange.number("idle")
-    page = await exchange.operations.sagas(
+    idle, wiring = exchange.number("idle"), wiring_of(exchange.app)
+    store = store_named(wiring, name)
+    listing = partial(
+        exchange.operations.sagas,
         name,
-        key=exchange.text("key"),
         status=exchange.text("status"),
+        step=exchange.text("step"),
         idle_for=None if idle is None else timedelta(seconds=min(idle, 10**9)),
-        tenant=exchange.text("tenant"),
         after=exchange.text("after"),
         limit=PAGE,
     )
-    return await exchange.page("sagas", name=name, page=page)
+    typed = {each: text for each in ("key", "tenant") if (text := exchange.text(each))}
+    for given in _as_typed_then_stripped(typed):
+        page, problem = Page[SagaSummary]((), None), None
+        try:
+            page = await listing(key=given.get("key"), tenant=given.get("tenant"))
+        except MessageError as error:
+            problem = error
+        if page.items:
+            break
+    values = {"page": page, "problem": problem, "steps": await exchange.run(count_by_step, wiring, store)}
+    return await exchange.page("sagas", status=400 if problem else 200, name=name, **values)
 
 
 async def saga(exchange: Exchange) -> Response:
-    name, key, tenant = exchange.required("name"), exchange.required("key"), exchange.text("tenant")
+    name, key, tenant = exchange.saga()
     detail = await exchange.operations.saga(name, key, tenant=tenant, before=exchange.number("before"), limit=PAGE)
     wiring = wiring_of(exchange.app)
     store = store_named(wiring, name)
-    way = await exchange.run(history.observe_one, wiring.catalog, store, store.locate(key, tenant)[0])
+    way = await exchange.run(history.observe_one, wiring.catalog, store, store.locate(detail.key, tenant)[0])
     # Part of a history would put the saga in a step that it has since left.
     picture = Markup(svg(way, has_caption=False, is_one_saga=True)) if way.sagas and not way.is_sample else None
     return await exchange.page("saga", detail=detail, picture=picture)
@@ -102,14 +117,17 @@ async def diagram(exchange: Exchange) -> Response:
 
 
 async def dead_letters(exchange: Exchange) -> Response:
-    which, operations = filter_of(exchange), exchange.operations
-    groups = await operations.dead_letter_groups(which, limit=PAGE + 1)
+    operations = exchange.operations
+    for filters in _as_typed_then_stripped(filters_of(exchange)):
+        which = filter_of(exchange, filters)
+        if groups := await operations.dead_letter_groups(which, limit=PAGE + 1):
+            break
     total = sum(group.count for group in groups)
     if len(groups) > PAGE:
-        total = (await operations.replay(which, dry_run=True)).count
+        total = (await operations.discard(which, dry_run=True)).count
     letters = await operations.dead_letters(which, after=exchange.text("after"), limit=PAGE)
     values = {"groups": groups[:PAGE], "has_more_groups": len(groups) > PAGE, "total": total, "letters": letters}
-    return await exchange.page("dead_letters", status=200, filters=filters_of(exchange), **values)
+    return await exchange.page("dead_letters", status=200, filters=filters, **values)
 
 
 async def dead_letter(exchange: Exchange) -> Response:
@@ -127,10 +145,16 @@ def filters_of(exchange: Exchange) -> dict[str, str]:
     return {name: value for name in FILTERS if (value := exchange.text(name))}
 
 
-def filter_of(exchange: Exchange) -> DeadLetterFilter:
+def filter_of(exchange: Exchange, filters: Mapping[str, str]) -> DeadLetterFilter:
     id = exchange.number("id")
     which = DeadLetterFilter(ids=None if id is None else (id,))
-    return replace(which, **filters_of(exchange))  # type: ignore[arg-type]
+    return replace(which, **filters)  # type: ignore[arg-type]
+
+
+def _as_typed_then_stripped(typed: dict[str, str]) -> list[dict[str, str]]:
+    """What is pasted often brings a blank with it, but a key may also end in one."""
+    stripped = {name: text.strip() for name, text in typed.items() if text.strip()}
+    return [typed] if stripped == typed else [typed, stripped]
 
 
 def _saga_name(exchange: Exchange) -> str | None:

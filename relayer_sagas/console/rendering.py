@@ -11,8 +11,10 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from relayer_sagas.operations.values import counted, spell
-from relayer_sagas.sagas.records import title_of
+from relayer_sagas.base.text import visible
+from relayer_sagas.operations.repairs import name_to_fire
+from relayer_sagas.operations.values import counted, readable, spell, tallied
+from relayer_sagas.sagas.records import repair_of, title_of
 
 _STYLE = (files("relayer_sagas.console") / "templates" / "console.css").read_text("utf-8")
 STYLE_HASH = f"sha256-{b64encode(sha256(_STYLE.encode()).digest()).decode()}"
@@ -27,9 +29,7 @@ def render(template: str, values: dict[str, object]) -> str:
 
 def _visible(value: object) -> object:
     """Every value on a page passes here, so that no character in it can hide or reorder the text around it."""
-    if not isinstance(value, str) or isinstance(value, Markup) or value.isprintable():
-        return value
-    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in value)
+    return visible(value, keeping="\n\t") if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def _clipped(text: str, limit: int) -> str:
@@ -80,6 +80,11 @@ _templates.filters.update(
     entry_title=title_of,
     moment=_moment,
     number=partial(str.format, "{:,}"),
+    name_to_fire=name_to_fire,
+    pair=lambda value: (value, value),
+    readable=readable,
+    repair=repair_of,
     spell=spell,
+    tallied=tallied,
     value=_value,
 )

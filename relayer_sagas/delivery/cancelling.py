@@ -27,7 +27,7 @@ def cancel(registry: Registry, session: Session, id: str, tenant: str | None, so
     sending.require_outbox(database, connection)
     dialect.begin_writing(connection)
     now = dialect.now(connection)
-    stored = withdrawals.copies_of(dialect.tables, connection, id, list(registry.processors), now)
+    stored = withdrawals.copies_of(dialect.tables, connection, id)
     stored = [each for each in stored if is_meant(each.tenant, each.source) and each.link not in _NOT_SENDS]
     unwritten = [
         each

@@ -23,6 +23,7 @@ from relayer_sagas.storage.queue import dead_letters
 from relayer_sagas.storage.queue.dead_letters import Conditions
 from relayer_sagas.storage.records import QueuedMessage, holds_saga_up, read_addressed, read_envelope
 from relayer_sagas.storage.slot import ConnectionSlot, transaction_on
+from relayer_sagas.storage.state import history
 
 logger = logging.getLogger("relayer_sagas")
 
@@ -55,12 +56,11 @@ class DeadLetters:
         limit: int | None = None,
     ) -> list[DeadLetter]:
         """Those that match every filter given, oldest first. To page, pass `limit`, and the last id as `after`."""
-        return self._find(after, limit, consumer=consumer, type=type, tenant=tenant, error_type=error_type)
+        equal = {"consumer": consumer, "type": type, "tenant": tenant, "error_type": error_type}
+        return find(self._registry().environment, after, limit, needs_key=True, **equal)
 
     def get(self, id: int | str) -> DeadLetter:
-        for found in self._find(None, 1, seq=_number(id)):
-            return found
-        raise _missing(id)
+        return get(self._registry().environment, id, needs_key=True)
 
     def replay(self, id: int | str) -> None:
         """Queue it again, for its own consumer alone, with all its attempts before it."""
@@ -80,11 +80,25 @@ class DeadLetters:
         if not discard(registry, [registry.environment.database.tables.dead_letters.c.seq == _number(id)]):
             raise _missing(id)
 
-    def _find(self, after: int | None, limit: int | None, **equal: object) -> list[DeadLetter]:
-        database = self._registry().environment.database
-        with transaction_on(database, write=False) as connection:
-            records = dead_letters.find(database.tables, connection, after=after, limit=limit, **equal)
-        return [_read(record) for record in records]
+
+def find(
+    environment: Environment, after: int | None, limit: int | None, *, needs_key: bool, **equal: object
+) -> list[DeadLetter]:
+    database = environment.database
+    with transaction_on(database, write=False) as connection:
+        records = dead_letters.find(database.tables, connection, after=after, limit=limit, **equal)
+    found = []
+    for record in records:
+        envelope = environment.serializer.shown(read_envelope(record._mapping), needs_key=needs_key)
+        details = (record.attempts, record.error, record.error_type, record.failed_at)
+        found.append(DeadLetter(record.seq, record.consumer, envelope, *details))
+    return found
+
+
+def get(environment: Environment, id: int | str, *, needs_key: bool) -> DeadLetter:
+    for found in find(environment, None, 1, needs_key=needs_key, seq=_number(id)):
+        return found
+    raise _missing(id)
 
 
 def replay(environment: Environment, where: Conditions, limit: int) -> Sequence[Record[Any]]:
@@ -100,7 +114,7 @@ def replay(environment: Environment, where: Conditions, limit: int) -> Sequence[
     return records
 
 
-def discard(registry: Registry, where: Conditions, *, is_plain: bool = False) -> int:
+def discard(registry: Registry, where: Conditions, *, is_plain: bool = False, by: str | None = None) -> int:
     """Drop those that match, in one transaction, and return how many.
 
     `is_plain` says that none `holds_saga_up`, so that no body or session of the application's is needed.
@@ -110,7 +124,7 @@ def discard(registry: Registry, where: Conditions, *, is_plain: bool = False) ->
         slot.ensure_schema()
         try:
             with UnitOfWork(slot, environment.runtime, _DISCARD_SECONDS, is_plain=is_plain) as unit:
-                rows = _take(registry, unit, where, with_body=not is_plain)
+                rows = _take(registry, unit, where, by, with_body=not is_plain)
                 committed = unit.commit()
         except AttemptFailed as failed:
             raise failed.cause from failed.cause.__cause__
@@ -123,14 +137,25 @@ def discard(registry: Registry, where: Conditions, *, is_plain: bool = False) ->
     return len(rows)
 
 
-def _take(registry: Registry, unit: UnitOfWork, where: Conditions, *, with_body: bool) -> list[QueuedMessage]:
+def _take(
+    registry: Registry, unit: UnitOfWork, where: Conditions, by: str | None, *, with_body: bool
+) -> list[QueuedMessage]:
     dialect, tables, connection = unit.database.dialect, unit.database.tables, unit.begin()
     unit.now = dialect.now(connection)
     chosen = tables.dead_letters.c.seq.in_([each.seq for each in dead_letters.lock(tables, connection, where, None)])
-    columns = dead_letters.addressed_columns(tables, with_body=with_body)
-    rows = [
-        read_addressed(record._mapping) for record in dialect.take(connection, tables.dead_letters, chosen, columns)
+    columns = [
+        *dead_letters.addressed_columns(tables.dead_letters, with_body=with_body),
+        tables.dead_letters.c.error_type,
     ]
+    records = sorted(dialect.take(connection, tables.dead_letters, chosen, columns), key=lambda record: record.seq)
+    rows = [read_addressed(record._mapping) for record in records]
+    notes = [
+        (saga_id, row, f"It had failed with {record.error_type}.")
+        for row, record in zip(rows, records, strict=True)
+        for saga_id in dict.fromkeys((row.sender, row.saga_id))
+        if saga_id and not holds_saga_up(row)  # whose follow-up makes an entry of its own
+    ]
+    history.note_discards(tables, connection, notes, by, unit.now)
     for row in rows:
         dialect.finish_identity(connection, row, unit.now)
         why = f"Its dead letter, {row.envelope.type!r}, was discarded."
@@ -147,11 +172,6 @@ def _take(registry: Registry, unit: UnitOfWork, where: Conditions, *, with_body:
         if row.order_group:
             unit.effects.order_groups.add(row.order_group)
     return rows
-
-
-def _read(record: Record[Any]) -> DeadLetter:
-    details = (record.attempts, record.error, record.error_type, record.failed_at)
-    return DeadLetter(record.seq, record.consumer, read_envelope(record._mapping), *details)
 
 
 def _number(id: int | str) -> int:

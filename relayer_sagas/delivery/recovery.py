@@ -7,7 +7,7 @@ from functools import partial
 
 from sqlalchemy.exc import DBAPIError
 
-from relayer_sagas.base.errors import RelayerError, UnknownStepError
+from relayer_sagas.base.errors import MissingKeyError, RelayerError, UnknownStepError
 from relayer_sagas.base.interruptions import Early, Interruption, Obsolete, Withdrawn
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery import withdrawal
@@ -53,7 +53,7 @@ def recover(
         verdict, now = recorded or _record_plainly(consumer, slot, row, error, is_last_resort=True)
     if verdict:
         recording.log(row, verdict, now)
-        if verdict.at:
+        if verdict.at and not row.lacks_key:  # woken on time, this worker would be the first to claim it again
             consumer.environment.signals.due_in((verdict.at - now).total_seconds())
     elif not isinstance(error, Interruption):
         message = "%s failed, but is no longer this worker's to retry. %s"
@@ -102,6 +102,8 @@ def _follow_up(consumer: Consumer, slot: ConnectionSlot, row: QueuedMessage, err
                 failed.was_cut and losses < LOSSES_ALLOWED
             ):
                 continue
+            if isinstance(failed.cause, MissingKeyError):
+                return _record_plainly(consumer, slot, row, failed.cause, is_last_resort=True)
             message = "Following up on the failure of %s failed too; it is recorded without that."
             logger.error(message, recording.describe(row), exc_info=failed.cause)
             return None
@@ -118,7 +120,7 @@ def _judge(
     now: datetime,
 ) -> Verdict | None:
     if row.seq is None:
-        outbox.store(dialect.tables, connection, row, now, claimed_until=now)
+        outbox.store(dialect.tables, connection, row, dialect.cipher, now, claimed_until=now)
     elif not outbox.lock(dialect.tables, connection, row):
         return None
     if not dialect.reserve_identity(connection, row, now):
@@ -143,7 +145,9 @@ def _needs_follow_up(row: QueuedMessage, verdict: Verdict) -> bool:
     """Whatever becomes of a step, its flow may have been rejected meanwhile, and be waiting for it."""
     if isinstance(verdict.error, Early):  # the step that it awaits may have begun meanwhile
         return verdict.outcome is Outcome.POSTPONED
-    if not holds_saga_up(row) or isinstance(verdict.error, Obsolete) or verdict.outcome is Outcome.DUPLICATE:
+    if isinstance(verdict.error, Obsolete | MissingKeyError):
+        return False
+    if not holds_saga_up(row) or verdict.outcome is Outcome.DUPLICATE:
         return False
     if row.purpose is Purpose.COMPENSATION:
         return verdict.outcome is Outcome.DISCARDED
@@ -153,6 +157,8 @@ def _needs_follow_up(row: QueuedMessage, verdict: Verdict) -> bool:
 def _tell_sender(
     dialect: Dialect, connection: WatchedConnection, row: QueuedMessage, verdict: Verdict, now: datetime
 ) -> set[str]:
+    if verdict.outcome is Outcome.DISCARDED:
+        withdrawal.note_discard(dialect.tables, connection, row, verdict.error, now)
     if not (row.link and verdict.is_final):
         return set()
     why = verdict.error if isinstance(verdict.error, Withdrawn) else storable(summary(verdict.error))

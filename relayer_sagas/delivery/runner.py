@@ -13,6 +13,7 @@ from relayer_sagas.delivery.attempt import DEFAULT_LEASE, Attempt
 from relayer_sagas.delivery.conflicts import LostCreationError, is_conflict
 from relayer_sagas.delivery.consumer import Consumer
 from relayer_sagas.delivery.contention import Contention
+from relayer_sagas.delivery.decryption import process_decrypted
 from relayer_sagas.delivery.diagnosis import AttemptFailed
 from relayer_sagas.delivery.failure.policy import CONFLICT_BUDGET, DEATHS_ALLOWED, too_many_deaths
 from relayer_sagas.delivery.gate import Gate
@@ -81,6 +82,10 @@ class Runner:
         self, slot: ConnectionSlot, rows: Sequence[QueuedMessage], lease: float = DEFAULT_LEASE
     ) -> list[Outcome | None]:
         """Deliver claimed rows. In an outage it raises, and the caller releases their claims."""
+        process = partial(self._process, slot, lease)
+        return process_decrypted(self._environment.serializer, rows, process, partial(self.fail, slot))
+
+    def _process(self, slot: ConnectionSlot, lease: float, rows: Sequence[QueuedMessage]) -> list[Outcome | None]:
         outcomes: list[Outcome | None] = []
         for batch in batches.split(self.consumer, rows) if len(rows) > 1 else [list(rows)]:
             row = batch[0]
@@ -143,7 +148,7 @@ class Runner:
         dialect, tables = slot.database.dialect, slot.database.tables
         with slot.transaction() as connection:
             now = dialect.now(connection)
-            outbox.store(tables, connection, row, now, now + timedelta(seconds=DEFAULT_LEASE))
+            outbox.store(tables, connection, row, dialect.cipher, now, now + timedelta(seconds=DEFAULT_LEASE))
             if not dialect.reserve_identity(connection, row, now):
                 outbox.drop(tables, connection, row)
                 return Outcome.DUPLICATE

@@ -4,10 +4,11 @@ from datetime import datetime
 
 from sqlalchemy import Connection
 
-from relayer_sagas.base.interruptions import Withdrawn
+from relayer_sagas.base.interruptions import Obsolete, Withdrawn
+from relayer_sagas.delivery.failure.text import summary
 from relayer_sagas.storage.queue import withdrawals
 from relayer_sagas.storage.records import STARTS_CHILD, WITHDRAWABLE, QueuedMessage
-from relayer_sagas.storage.state import children, progress
+from relayer_sagas.storage.state import children, history, progress
 from relayer_sagas.storage.tables import Tables
 
 
@@ -20,6 +21,14 @@ def of(tables: Tables, connection: Connection, row: QueuedMessage, *, lock: bool
         return None
     found = (progress.read_to_join if lock else progress.read)(tables, connection, row.sender or "")
     return None if found is None or found.rejection is None else Withdrawn(found.rejection)
+
+
+def note_discard(
+    tables: Tables, connection: Connection, row: QueuedMessage, error: BaseException, now: datetime
+) -> None:
+    """For a row that its consumer's policy or handler drops, in the history of the saga that sent it."""
+    if row.sender and not (row.self_addressed or isinstance(error, Obsolete)):
+        history.note_discards(tables, connection, [(row.sender, row, summary(error))], None, now)
 
 
 def before_removal(

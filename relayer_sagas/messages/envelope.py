@@ -7,6 +7,7 @@ from typing import Any, NoReturn, Self, TypedDict, Unpack
 
 from relayer_sagas.base.errors import MessageError
 from relayer_sagas.messages.declare import MAX_NAME_LENGTH, MAX_VERSION, message_type
+from relayer_sagas.messages.encryption import Encrypted
 from relayer_sagas.messages.keys import key_problem
 
 if sys.version_info >= (3, 14):
@@ -138,7 +139,7 @@ def _body(value: object) -> bytes:
         raise MessageError(
             f"The envelope's body must be bytes, not {type(value).__name__}. To wrap a message, use Envelope.of()."
         )
-    return bytes(value)
+    return value if type(value) is Encrypted else bytes(value)
 
 
 def _headers(value: object) -> _Headers:

@@ -5,11 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
-from relayer_sagas.base.errors import ConfigurationError, MessageError
+from relayer_sagas.base.errors import ConfigurationError, DecodeError, ErasedError, MessageError, MissingKeyError
 from relayer_sagas.messages.codec import Codec
 from relayer_sagas.messages.codec.seal import unsealed
-from relayer_sagas.messages.envelope import Envelope
+from relayer_sagas.messages.encryption import Cipher, Encrypted
+from relayer_sagas.messages.envelope import Envelope, stored_envelope
 from relayer_sagas.messages.upcasting import Upcasters
+
+ERASED = b"(erased)"  # what is left of a body in one saga's history, when the saga that sent it has been erased
 
 
 class BodyType(Protocol):
@@ -26,11 +29,14 @@ class BodyType(Protocol):
 
 
 class Serializer:
-    def __init__(self, max_body_size: int, max_headers_size: int) -> None:
+    """Bodies are in clear in memory. Storage has `cipher` encrypt each as it writes it, and reads it as `Encrypted`."""
+
+    def __init__(self, max_body_size: int, max_headers_size: int, cipher: Cipher) -> None:
         for name, size in (("max_body_size", max_body_size), ("max_headers_size", max_headers_size)):
             if type(size) is not int or size < 1:
                 raise ConfigurationError(f"{name} must be a positive number of bytes, not {size!r}.")
         self.upcasters = Upcasters()
+        self.cipher = cipher
         self._max_body_size = max_body_size
         self._max_headers_size = max_headers_size
 
@@ -39,7 +45,22 @@ class Serializer:
 
     def decode(self, kind: BodyType, body: bytes, version: int) -> Any:
         """Read a body that was written as `version`, lifting it to today's."""
+        body = self.cipher.decrypt(body)
+        if body == ERASED:
+            raise ErasedError("Its body was erased with the saga that sent it.")
         return self.upcasters.decode(kind.codec, kind.name, body, stored=version, current=kind.version)
+
+    def decrypted(self, envelope: Envelope) -> Envelope:
+        """Raises `MissingKeyError`, or `DecodeError` if the stored body is damaged."""
+        if type(envelope.body) is not Encrypted:
+            return envelope
+        return stored_envelope(vars(envelope) | {"body": self.cipher.decrypt(envelope.body)}, envelope.headers)
+
+    def shown(self, envelope: Envelope, *, needs_key: bool) -> Envelope:
+        """For a reader. A damaged body stays as it was stored; unless it `needs_key`, so does one without its key."""
+        with suppress(DecodeError, *(() if needs_key else (MissingKeyError,))):
+            return self.decrypted(envelope)
+        return envelope
 
     def vet(self, kind: BodyType | None, envelope: Envelope) -> Envelope:
         """An arrival from outside. Anyone can write a seal, so it stays only if the validators agree with it now."""

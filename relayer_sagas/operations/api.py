@@ -1,8 +1,8 @@
 """`Operations` and its awaited twin."""
 
 import asyncio
-from collections.abc import Callable, Collection, Coroutine
-from datetime import timedelta
+from collections.abc import Callable, Collection, Coroutine, Mapping
+from datetime import datetime, timedelta
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -10,10 +10,13 @@ from relayer_sagas.app.relayer import BaseRelayer
 from relayer_sagas.app.wiring import Wiring, wiring_of
 from relayer_sagas.base.durations import seconds
 from relayer_sagas.base.errors import ConfigurationError, MessageError
-from relayer_sagas.delivery.dead_letters import DeadLetter, DeadLetters
-from relayer_sagas.operations import controls, dead_letters, health, sagas
+from relayer_sagas.delivery.dead_letters import DeadLetter
+from relayer_sagas.delivery.dead_letters import get as get_dead_letter
+from relayer_sagas.operations import controls, dead_letters, erasure, health, repairs, sagas, sending
 from relayer_sagas.operations.check import Check
+from relayer_sagas.operations.detail import detail
 from relayer_sagas.operations.explain import explain
+from relayer_sagas.operations.locating import Located, locate, refusing_unfit_keys, store_named, stores_of
 from relayer_sagas.operations.purge import Purge
 from relayer_sagas.operations.records import (
     BulkResult,
@@ -21,17 +24,21 @@ from relayer_sagas.operations.records import (
     DeadLetterFilter,
     DeadLetterGroup,
     DeadLetterSummary,
+    EraseReport,
     Health,
     Page,
     Progress,
     PurgeReport,
     QueueStatus,
+    ReencryptReport,
     SagaCounts,
     SagaDetail,
     SagaSummary,
     ScheduleStatus,
 )
-from relayer_sagas.operations.values import ago
+from relayer_sagas.operations.reencryption import Reencryption
+from relayer_sagas.operations.values import LARGEST_PAGE, ago, operator
+from relayer_sagas.sagas import outside
 from relayer_sagas.storage.slot import ConnectionSlot, transaction_on
 
 P = ParamSpec("P")
@@ -48,6 +55,8 @@ class Operations:
     """What the commands and the console do, for a `Relayer`.
 
     A saga's `name` is its table's or document's, or its class's. A value that cannot be used raises `MessageError`.
+    History records a change as made `by` that name, or else by this process's account. With `version`, a change raises
+    `RepairRefusedError` unless the saga is still at it.
     """
 
     def __init__(self, app: BaseRelayer) -> None:
@@ -61,7 +70,7 @@ class Operations:
 
     @property
     def saga_names(self) -> tuple[str, ...]:
-        return tuple(store.name for store in sagas.stores_of(self._wiring))
+        return tuple(store.name for store in stores_of(self._wiring))
 
     def status(self) -> tuple[QueueStatus, ...]:
         """Every consumer and route, then any other name that has messages stored."""
@@ -94,15 +103,27 @@ class Operations:
         *,
         key: object = None,
         status: str | None = None,
+        step: str | None = None,
         idle_for: timedelta | None = None,
         tenant: str | None = None,
         after: str | None = None,
         limit: int = 50,
     ) -> Page[SagaSummary]:
-        """Those that match every filter given, in the order of their primary key."""
-        store = sagas.store_named(self._wiring, name)
+        """Those that match every filter given, in the order of their primary key.
+
+        With no `status`, `idle_for` leaves out those that have ended.
+        """
+        store = store_named(self._wiring, name)
         return sagas.search(
-            self._wiring, store, key=key, status=status, idle_for=idle_for, tenant=tenant, after=after, limit=limit
+            self._wiring,
+            store,
+            key=key,
+            status=status,
+            step=step,
+            idle_for=idle_for,
+            tenant=tenant,
+            after=after,
+            limit=limit,
         )
 
     def find_sagas(self, key: object, *, tenant: str | None = None, limit: int = 50) -> tuple[SagaSummary, ...]:
@@ -113,11 +134,106 @@ class Operations:
         self, name: str, key: object, *, tenant: str | None = None, before: int | None = None, limit: int = 100
     ) -> SagaDetail:
         """Its state, its last `limit` history entries, and what it waits for. Raises `SagaNotFoundError`."""
-        return sagas.detail(self._wiring, sagas.store_named(self._wiring, name), key, tenant, before, limit)
+        return detail(self._wiring, self._locate(name, key, tenant), before, limit)
 
-    def reject(self, name: str, key: object, reason: str, *, tenant: str | None = None) -> bool:
+    def reject(
+        self,
+        name: str,
+        key: object,
+        reason: str,
+        *,
+        tenant: str | None = None,
+        by: str | None = None,
+        version: int | None = None,
+    ) -> bool:
         """Reject an active saga, which then compensates. Returns False if it is not active."""
-        return sagas.reject(self._wiring, sagas.store_named(self._wiring, name), key, reason, tenant)
+        place, catalog = self._locate(name, key, tenant), self._wiring.catalog
+        with refusing_unfit_keys(self._wiring):
+            return outside.reject(
+                catalog, None, place.store, place.key, tenant, reason, by=operator(by), version=version
+            )
+
+    def send(
+        self,
+        type: str,
+        body: str | bytes | Mapping[str, Any],
+        *,
+        id: str | None = None,
+        source: str = "relayer",
+        tenant: str | None = None,
+        correlation_id: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        after: timedelta | None = None,
+        at: datetime | None = None,
+        priority: int = 0,
+    ) -> str:
+        """Validate JSON, or a mapping, as the message of that name, and send it as `app.send` does. Returns its id."""
+        envelope = {"id": id, "source": source, "tenant": tenant, "correlation_id": correlation_id, "headers": headers}
+        return sending.send(self._wiring, type, body, envelope | {"after": after, "at": at, "priority": priority})
+
+    def edit(
+        self,
+        name: str,
+        key: object,
+        changes: Mapping[str, Any],
+        reason: str,
+        *,
+        tenant: str | None = None,
+        by: str | None = None,
+        version: int | None = None,
+    ) -> dict[str, tuple[Any, Any]]:
+        """Change the state through the ORM, and wake its held messages. Returns each change, before and after.
+
+        For a column that does not hold text, a `str` is read as a person types it.
+        """
+        return repairs.edit(self._wiring, self._request(name, key, tenant, _given(reason), by, version), changes)
+
+    def complete(
+        self,
+        name: str,
+        key: object,
+        reason: str,
+        *,
+        tenant: str | None = None,
+        by: str | None = None,
+        version: int | None = None,
+    ) -> bool:
+        """End an active saga without running any of its code, and cancel its timeouts. False if it is not active."""
+        return repairs.complete(self._wiring, self._request(name, key, tenant, _given(reason), by, version))
+
+    def fire(
+        self,
+        name: str,
+        key: object,
+        timeout: str,
+        reason: str | None = None,
+        *,
+        tenant: str | None = None,
+        by: str | None = None,
+        version: int | None = None,
+    ) -> bool:
+        """Make a timeout due now; for a flow, a step's `within` or `after`. Returns False if it is already due."""
+        return repairs.fire(self._wiring, self._request(name, key, tenant, reason, by, version), timeout)
+
+    def erase(
+        self,
+        name: str,
+        key: object,
+        *,
+        tenant: str | None = None,
+        force: bool = False,
+        dry_run: bool = False,
+        by: str | None = None,
+        version: int | None = None,
+    ) -> EraseReport:
+        """Delete the state and every stored body to or from it. One that has not ended needs `force`."""
+        request = self._request(name, key, tenant, None, by, version)
+        return erasure.erase(self._wiring, request, force=force, dry_run=dry_run)
+
+    def reencrypt(self, *, dry_run: bool = False, progress: Progress = _quietly) -> ReencryptReport:
+        """Rewrite every stored body under the first key. It commits in batches, and may be stopped and run again."""
+        with ConnectionSlot(self._wiring.database) as slot:
+            return Reencryption(self._wiring, slot, progress).run(dry_run=dry_run)
 
     def dead_letter_groups(self, which: DeadLetterFilter = _ALL, *, limit: int = 100) -> tuple[DeadLetterGroup, ...]:
         """By consumer, message type and error class, largest first."""
@@ -131,19 +247,32 @@ class Operations:
 
     def dead_letter(self, id: int | str) -> DeadLetter:
         """With its envelope and traceback. Raises `DeadLetterNotFoundError`."""
-        return DeadLetters(self._app).get(id)
+        return get_dead_letter(self._wiring.environment, id, needs_key=False)
 
-    def replay(self, which: DeadLetterFilter, *, dry_run: bool = False, progress: Progress = _quietly) -> BulkResult:
-        """Queue the matching dead letters again, each once. It commits in batches, and may be stopped and run again."""
-        return (
-            dead_letters.count(self._wiring, which) if dry_run else dead_letters.replay(self._wiring, which, progress)
-        )
+    def replay(
+        self,
+        which: DeadLetterFilter,
+        *,
+        dry_run: bool = False,
+        progress: Progress = _quietly,
+        even_if_rejected: bool = False,
+    ) -> BulkResult:
+        """Queue the matching dead letters again, each once. It commits in batches, and may be stopped and run again.
 
-    def discard(self, which: DeadLetterFilter, *, dry_run: bool = False, progress: Progress = _quietly) -> BulkResult:
+        It skips those whose sender has since been rejected, unless they are named by `ids`, or `even_if_rejected`.
+        """
+        skips = not even_if_rejected and getattr(which, "ids", None) is None
+        if dry_run:
+            return dead_letters.count(self._wiring, which, skips=skips)
+        return dead_letters.replay(self._wiring, which, progress, skips=skips)
+
+    def discard(
+        self, which: DeadLetterFilter, *, dry_run: bool = False, progress: Progress = _quietly, by: str | None = None
+    ) -> BulkResult:
         """Drop the matching dead letters for good, logging each. What waited behind them goes on."""
-        return (
-            dead_letters.count(self._wiring, which) if dry_run else dead_letters.discard(self._wiring, which, progress)
-        )
+        if dry_run:
+            return dead_letters.count(self._wiring, which)
+        return dead_letters.discard(self._wiring, which, progress, operator(by))
 
     def check(self, *, progress: Progress = _quietly) -> CheckReport:
         """Decode, with this code, whatever is stored and may still be needed. It changes nothing."""
@@ -172,11 +301,7 @@ class Operations:
         if names is not None and ended_sagas is None:
             raise MessageError("Sagas were named, but no age was given from which ended ones are purged.")
         names = [names] if isinstance(names, str) else names
-        stores = (
-            sagas.stores_of(wiring)
-            if names is None
-            else dict.fromkeys(sagas.store_named(wiring, name) for name in names)
-        )
+        stores = stores_of(wiring) if names is None else dict.fromkeys(store_named(wiring, name) for name in names)
         with transaction_on(wiring.database, write=False) as connection:
             now = wiring.database.now(connection)
         ages = {"inbox": wiring.environment.inbox_retention if inbox is None else inbox, "ended_sagas": ended_sagas}
@@ -193,12 +318,33 @@ class Operations:
         purge.inbox(before["inbox"])
         return purge.report
 
+    def _locate(self, name: str, key: object, tenant: str | None) -> Located:
+        return locate(store_named(self._wiring, name), key, tenant)
+
+    def _request(
+        self, name: str, key: object, tenant: str | None, reason: str | None, by: str | None, version: int | None
+    ) -> repairs.Request:
+        return repairs.Request(self._locate(name, key, tenant), reason, operator(by), version)
+
+
+def _given(reason: str) -> str:
+    if not isinstance(reason, str) or not reason.strip():
+        raise MessageError("Give a reason: the saga's history keeps it.")
+    return reason
+
 
 class BlockingOperations(Operations):
-    """For either kind of application. For an `AsyncRelayer`, its methods must be called through the greenlet bridge."""
+    """For the commands, on either kind of application. With an `AsyncRelayer`, call it through the greenlet bridge."""
 
     def __init__(self, app: BaseRelayer) -> None:
         self._app = app
+
+    def known(self, which: DeadLetterFilter) -> DeadLetterFilter:
+        dead_letters.require_known_names(self._wiring, which)
+        return which
+
+    def groups_to_take(self, which: DeadLetterFilter, *, skips: bool) -> tuple[DeadLetterGroup, ...]:
+        return dead_letters.groups(self._wiring, which, LARGEST_PAGE, skips=skips)
 
 
 def _awaited(method: Callable[Concatenate[Operations, P], T]) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
@@ -236,6 +382,12 @@ class AsyncOperations:
     find_sagas = _awaited(Operations.find_sagas)
     saga = _awaited(Operations.saga)
     reject = _awaited(Operations.reject)
+    send = _awaited(Operations.send)
+    edit = _awaited(Operations.edit)
+    complete = _awaited(Operations.complete)
+    fire = _awaited(Operations.fire)
+    erase = _awaited(Operations.erase)
+    reencrypt = _awaited(Operations.reencrypt)
     dead_letter_groups = _awaited(Operations.dead_letter_groups)
     dead_letters = _awaited(Operations.dead_letters)
     dead_letter = _awaited(Operations.dead_letter)

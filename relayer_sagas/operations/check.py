@@ -11,6 +11,8 @@ from relayer_sagas.app.wiring import Wiring
 from relayer_sagas.base.errors import (
     ConfigurationError,
     DecodeError,
+    ErasedError,
+    MissingKeyError,
     RelayerError,
     UnknownMessageError,
     UnknownStepError,
@@ -19,8 +21,8 @@ from relayer_sagas.flows.definition import FlowDefinition
 from relayer_sagas.flows.position import Mark, Position
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.messages.steps import type_of
+from relayer_sagas.operations.locating import stores_of
 from relayer_sagas.operations.records import CheckReport, Finding, Progress
-from relayer_sagas.operations.sagas import stores_of
 from relayer_sagas.sagas.compensation import undoing
 from relayer_sagas.sagas.repository import StateRepository
 from relayer_sagas.sagas.state import SagaStatus
@@ -89,7 +91,7 @@ class Check:
                     if (error := self._trouble_with(row)) is None:
                         continue
                     if more:
-                        is_news = record.error_type not in _NEVER_READ
+                        is_news = record.error_type not in _NEVER_READ or isinstance(error, MissingKeyError)
                         self._note("dead letter", row.consumer, row, f"id {row.seq}", error, is_news)
                     else:
                         example = f"key {row.key}" if row.key is not None else f"id {row.envelope.id}"
@@ -102,9 +104,10 @@ class Check:
         if row.consumer not in wiring.registry.processors:
             return ConfigurationError(f"This code has no consumer or route named {row.consumer!r}.")
         consumer = wiring.registry.consumers.get(row.consumer)
-        if consumer is None:
-            return None  # a route publishes the bytes as they are
         try:
+            row.envelope = wiring.environment.serializer.decrypted(row.envelope)
+            if consumer is None:
+                return None  # a route publishes the bytes as they are
             consumer.decode(row)
             if row.self_addressed:
                 consumer.dispatchers_of(row)
@@ -231,6 +234,7 @@ class Check:
         is_breaking: bool = True,
         count: int = 1,
     ) -> None:
+        is_breaking &= not isinstance(error, ErasedError)  # no code could read it
         type_, version = (row.envelope.type, row.envelope.version) if row else (None, None)
         cause: tuple[object, ...] = (place, owner, type_, version, type(error), is_breaking)
         if cause not in self._findings and len(self._findings) >= _MOST_FINDINGS:

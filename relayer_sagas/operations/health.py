@@ -7,7 +7,8 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from relayer_sagas.app.wiring import Wiring
-from relayer_sagas.base.errors import ConfigurationError, DatabaseUnavailableError
+from relayer_sagas.base.errors import ConfigurationError, DatabaseUnavailableError, MissingKeyError
+from relayer_sagas.delivery.failure.policy import LEFT_SECONDS
 from relayer_sagas.operations.records import Health, QueueStatus
 from relayer_sagas.operations.values import spell
 from relayer_sagas.storage import schema
@@ -52,6 +53,7 @@ def status(wiring: Wiring) -> tuple[QueueStatus, ...]:
                 is_known=name in known,
                 is_paused=name in paused,
                 limited_by=limited.get(name, _Limited()).limits,
+                limits=_declared_limits(wiring, name),
             )
         )
     return tuple(found)
@@ -77,6 +79,8 @@ def health(wiring: Wiring, max_due_age: timedelta | None) -> Health:
                 if name not in paused and not limited.get(name, _Limited()).is_whole
             )
             since = {name: queues.oldest_due(database.tables, connection, name, now) for name in served}
+            soon = (MissingKeyError.__name__, now, now + timedelta(seconds=LEFT_SECONDS[1]))
+            unread = {name: queues.recent_error(database.tables, connection, name, *soon) for name in since}
             holder = database.dialect.oldest_snapshot(connection)
     except (DatabaseUnavailableError, ConfigurationError) as error:
         return Health((str(error), *problems), tuple(warnings))
@@ -84,6 +88,9 @@ def health(wiring: Wiring, max_due_age: timedelta | None) -> Health:
     for name, age in ages.items():
         if max_due_age is not None and age > max_due_age:
             problems.append(f"A message for {name} has been due for {spell(age)}. Start or add workers for it.")
+    problems += [
+        f"A worker has left a message for {name} that it cannot decrypt. {why}" for name, why in unread.items() if why
+    ]
     known = {*wiring.registry.processors, *wiring.schedules}
     warnings += [f"{name} has been paused for {spell(now - at)}." for name, at in paused.items() if name in known]
     for name, (limits, _) in limited.items():
@@ -97,6 +104,11 @@ def health(wiring: Wiring, max_due_age: timedelta | None) -> Health:
         how_long = spell(holder.age) if holder.age else f"{holder.transactions:,} transactions"
         warnings.append(f"Vacuum has been held back for {how_long} by {holder.holder}. Queues slow down until it ends.")
     return Health(tuple(problems), tuple(warnings), max(ages.values(), default=None), holder.age if holder else None)
+
+
+def _declared_limits(wiring: Wiring, name: str) -> tuple[str, ...]:
+    consumer = wiring.registry.consumers.get(name)
+    return tuple(map(str, consumer.gate.limits)) if consumer and consumer.gate else ()
 
 
 def _limits_in_use(wiring: Wiring, connection: Connection, name: str, now: datetime) -> _Limited:

@@ -11,9 +11,8 @@ from relayer_sagas.app.wiring import Wiring
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.operations import dead_letters
 from relayer_sagas.operations.records import DeadLetterFilter, Progress, PurgeReport
-from relayer_sagas.operations.sagas import all_of
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.sagas.stores import DocumentStore, StateStore
+from relayer_sagas.sagas.stores import StateStore
 from relayer_sagas.storage.queue import inbox
 from relayer_sagas.storage.records import Identity, saga_id_parts
 from relayer_sagas.storage.reports import dead_letter_search, queues, retention, saga_search
@@ -53,11 +52,13 @@ class Purge:
             if self._dry_run:
                 self._add(dead_letters=dead_letter_search.count(database.tables, connection, [*where, is_free]))
                 return
-        result = dead_letters.discard(wiring, old, lambda _, done: self._progress("dead letters", done), [is_free])
+        result = dead_letters.discard(
+            wiring, old, lambda _, done: self._progress("dead letters", done), "a purge", [is_free]
+        )
         self._add(dead_letters=result.count)
 
     def sagas(self, store: StateStore, before: datetime) -> None:
-        old = all_of(self._wiring, store).having("saga_status", SagaStatus.COMPLETED, SagaStatus.REJECTED)
+        old = self._wiring.catalog.all_of(store).having("saga_status", SagaStatus.COMPLETED, SagaStatus.REJECTED)
         old = old.changed_before(before)
         after: Identity | None = None
         while True:
@@ -80,9 +81,8 @@ class Purge:
             records = queues.still_needed(
                 self._database.tables, connection, saga_ids, {key for _, key in parts.values()}
             )
-        has_tenants = store.is_tenanted or isinstance(store, DocumentStore)
         addressed = {record.subject for record in records}
-        correlated = {(record.tenant if has_tenants else None, record.correlation_id) for record in records}
+        correlated = {(record.tenant if store.has_tenants else None, record.correlation_id) for record in records}
         return {saga_id for saga_id in saga_ids if saga_id in addressed or parts[saga_id] in correlated}
 
     def _delete(self, store: StateStore, old: Selection, saga_ids: dict[Identity, str]) -> None:

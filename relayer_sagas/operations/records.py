@@ -36,6 +36,7 @@ class QueueStatus:
     is_known: bool = True  # False if this application has no such consumer or route
     is_paused: bool = False
     limited_by: tuple[str, ...] = ()  # the limits that some of its due messages wait for, in words
+    limits: tuple[str, ...] = ()  # all that it declares, in words
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class SagaSummary:
     idle_for: timedelta
     state: Mapping[str, Any]  # the application's own columns or fields, as JSON values
     step: str | None = None  # where a flow stands, or was rejected
+    error: str | None = None  # why this code cannot load it; `state` then has what can be read, and the rest as text
 
 
 class Relation(StrEnum):
@@ -87,7 +89,7 @@ class Relation(StrEnum):
     STEP = "step"  # of a flow
     CHILD = "child"  # the news that a child has ended
     SENT = "sent"
-    RELATED = "related"  # carries its key as the correlation id, as a message sent on by a participant does
+    RELATED = "related"  # follows from what it sent, or only carries its key as the correlation id
 
 
 class Stage(StrEnum):
@@ -97,7 +99,7 @@ class Stage(StrEnum):
     LIMITED = "limited"  # due, but one of its consumer's limits is in use
     BEHIND = "behind"
     HELD = "held"
-    RUNNING = "running"  # claimed by a worker
+    RUNNING = "running"  # claimed by a worker, which may have died since
     DUE = "due"
     SCHEDULED = "scheduled"
 
@@ -119,6 +121,14 @@ class Pending:
     error: str | None  # of its last attempt, without the traceback
     explanation: str  # all of the above as a sentence, without the error
     step: str | None = None  # the flow's step that it runs, undoes or times
+    is_guess: bool = False  # nothing but its key ties it to the saga
+    predates_rejection: bool = False  # as `DeadLetterSummary` has it
+
+
+@dataclass(frozen=True)
+class StartedSaga:
+    saga: SagaId
+    status: SagaStatus | None  # None if it is running and keeps no history
 
 
 @dataclass(frozen=True)
@@ -135,6 +145,12 @@ class SagaDetail:
     is_stuck: bool  # it has a dead letter, or it has not ended and nothing in this database will wake it
     now: datetime  # by the database's clock
     children: int = 0  # those whose end it has yet to hear of
+    is_guess: bool = False  # the diagnosis rests on something that may not concern it
+    reason: str | None = None  # of its rejection
+    left_undone: tuple[str, ...] = ()  # the steps or message types whose undoing was discarded
+    parent: SagaId | None = None  # the saga that started it
+    started: tuple[StartedSaga, ...] = ()  # its children, or else the sagas that its sends began; running ones first
+    has_more_started: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,7 +163,8 @@ class DeadLetterFilter:
     error_type: str | None = None  # the exception's class name
     tenant: str | None = None
     key: str | None = None  # the message's key or its correlation id
-    containing: str | None = None  # exact text in the error or its traceback
+    error: str | None = None  # the whole error, without its traceback
+    containing: str | None = None  # exact text in the error or its traceback; a number, only in the error
     failed_before: datetime | None = None
 
 
@@ -164,6 +181,13 @@ class DeadLetterSummary:
     failed_at: datetime
     error_type: str
     error: str  # without the traceback
+    predates_rejection: bool = False  # the saga that sent it has since been rejected, and would not undo its work
+
+
+class CountedError(NamedTuple):
+    error: str  # without the traceback
+    letters: int
+    example_id: int
 
 
 @dataclass(frozen=True)
@@ -175,7 +199,13 @@ class DeadLetterGroup:
     first_failed_at: datetime
     last_failed_at: datetime
     example_id: int
-    error: str  # the example's
+    error: str  # the example's, which is the commonest
+    errors: tuple[CountedError, ...] = ()  # the three commonest
+
+    @property
+    def others(self) -> int:
+        """How many have an error that `errors` leaves out."""
+        return max(self.count - sum(each.letters for each in self.errors), 0)
 
 
 @dataclass(frozen=True)
@@ -184,6 +214,34 @@ class BulkResult:
     as_of: datetime  # pass it as `failed_before` to act on no more than a dry run counted
     refused: int = 0  # those that were left as they are
     refusal: str | None = None  # why the first of them was
+    skipped: int = 0  # those that a replay left, because each predates the rejection of the saga that sent it
+
+
+@dataclass(frozen=True)
+class EraseReport:
+    """What was deleted, or on a dry run would be."""
+
+    status: SagaStatus | None  # None if it had no state
+    history: int = 0
+    timeouts: int = 0
+    messages: int = 0
+    dead_letters: int = 0
+    copies: int = 0  # of its messages, in the history of `others`; these entries stay, without their bodies
+    others: tuple[SagaId, ...] = ()  # their states are not erased, and may hold what it told them
+    untraced: int = 0  # queued or dead messages that are left, since nothing but its key ties them to it
+
+
+@dataclass(frozen=True)
+class ReencryptReport:
+    """How many bodies were rewritten, and what is left."""
+
+    messages: int = 0
+    dead_letters: int = 0
+    history: int = 0
+    documents: int = 0
+    remaining: int = 0  # in clear, or under another key; at 0, the other keys may go
+    unreadable: int = 0  # those of them whose key is missing, or that are damaged
+    error: str | None = None  # why the first of those is
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,19 @@
 """Checking what callers pass, and putting stored values into words."""
 
+import getpass
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
+from typing import Any
+
+from pydantic_core import to_jsonable_python
 
 from relayer_sagas.base.errors import MessageError
+from relayer_sagas.messages.codec.seal import unsealed
+from relayer_sagas.messages.encryption import Encrypted
+from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.storage.records import storable
 
 LARGEST_PAGE = 1000
@@ -31,6 +41,18 @@ def searchable(text: str | None, what: str) -> str | None:
     return text
 
 
+def operator(by: str | None) -> str | None:
+    """Unless a name is given, that of the account that this process runs under."""
+    if by is None:
+        with suppress(KeyError, OSError):  # as in a container
+            by = getpass.getuser()
+    return by and storable(str(by), 200)
+
+
+def as_json_value(value: object) -> Any:
+    return to_jsonable_python(value, fallback=str, bytes_mode="hex", inf_nan_mode="strings")
+
+
 def ago(now: datetime, seconds: float) -> datetime:
     return max(now - timedelta(seconds=seconds), datetime(1900, 1, 1, tzinfo=UTC))
 
@@ -47,6 +69,20 @@ def spell(duration: timedelta) -> str:
 
 def without_traceback(error: str) -> str:
     return error.partition("\n\n")[0]
+
+
+def readable(envelope: Envelope) -> bytes:
+    """Its body, or the reason why that cannot be shown."""
+    if type(envelope.body) is Encrypted:
+        return b"(Encrypted with a key that this application lacks, or damaged.)"
+    return unsealed(envelope.body)
+
+
+def tallied(names: Iterable[str]) -> list[str]:
+    """Each once, with how often it came if that is more."""
+    return [
+        name if count == 1 else f"{name} \N{MULTIPLICATION SIGN}{count:,}" for name, count in Counter(names).items()
+    ]
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:

@@ -7,21 +7,16 @@ from typing import TypeVar
 from sqlalchemy.orm import Session
 
 from relayer_sagas.base.durations import seconds
-from relayer_sagas.base.errors import SagaNotFoundError
-from relayer_sagas.delivery.effects import AfterWrite, write_set
-from relayer_sagas.delivery.send.sending import connection_of, require_outbox, sync_session_of
-from relayer_sagas.delivery.unit_of_work import unit_of
+from relayer_sagas.delivery.send.sending import sync_session_of
 from relayer_sagas.messages.keys import key_text
+from relayer_sagas.sagas import outside
 from relayer_sagas.sagas.catalog import HasCatalog
 from relayer_sagas.sagas.diagrams.graph import SagaGraph
 from relayer_sagas.sagas.diagrams.history import SAMPLE, observe
 from relayer_sagas.sagas.records import HistoryEntry, Role, typed_entry
-from relayer_sagas.sagas.rejection import Rejected, Rejection
-from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.sagas.status import move_to
 from relayer_sagas.sagas.stores import StateStore
 from relayer_sagas.sagas.waiting import Wait
-from relayer_sagas.storage.records import Identity, storable
+from relayer_sagas.storage.records import Identity
 from relayer_sagas.storage.slot import transaction_on
 from relayer_sagas.storage.state import history, states
 
@@ -64,8 +59,9 @@ class Sagas:
     def history(
         self, state: type, key: object, *, tenant: str | None = None, compensations: bool = False
     ) -> list[HistoryEntry]:
-        """The messages and steps that the saga saw, oldest first. With `compensations`, also what undid them."""
-        roles = [role for role in Role if compensations or role not in (Role.COMPENSATION, Role.REJECTION)]
+        """Its messages, steps and repairs, oldest first. With `compensations`, also what undid them."""
+        left_out = (Role.OUTSIDE, Role.DISCARD, *(() if compensations else (Role.COMPENSATION, Role.REJECTION)))
+        roles = [role for role in Role if role not in left_out]
         store, saga_id, identity = self._locate(state, key, tenant)
         environment = self._catalog().environment
         database = environment.database
@@ -73,7 +69,7 @@ class Sagas:
             if (row := states.load(session, store.mapper(database), identity)) is not None:
                 saga_id = store.saga_id_of(row)  # which may spell the key differently
             entries = history.entries(database.tables, connection, saga_id, roles)
-        return [typed_entry(entry, environment.router.decode) for entry in entries]
+        return [typed_entry(entry, environment.router, needs_key=True) for entry in entries]
 
     def reject(
         self, state: type, key: object, reason: str, *, tenant: str | None = None, session: Session | None = None
@@ -82,49 +78,13 @@ class Sagas:
 
         With `session`, the rejection commits or rolls back with it. Raises `SagaNotFoundError`.
         """
-        if session is not None:
-            return self._reject(sync_session_of(session), state, key, reason, tenant)
-        catalog = self._catalog()
-        with transaction_on(catalog.environment.database) as connection, Session(connection) as own:
-            is_rejected = self._reject(own, state, key, reason, tenant)
-        catalog.environment.signals.wake(catalog.consumers)
-        return is_rejected
+        catalog, given = self._catalog(), None if session is None else sync_session_of(session)
+        return outside.reject(catalog, given, catalog.known.of(state), key, tenant, reason)
 
     def diagram(self, state: type, *, sample: int = SAMPLE) -> SagaGraph:
         """The process as declared and as observed, with counts from the history of at most `sample` sagas."""
         catalog = self._catalog()
         return observe(catalog, catalog.known.of(state), sample)
-
-    def _reject(self, session: Session, state: type, key: object, reason: str, tenant: str | None) -> bool:
-        store, _, identity = self._locate(state, key, tenant)
-        catalog = self._catalog()
-        catalog.closer_of(store)  # raises if nothing here could compensate
-        database = catalog.environment.database
-        dialect, connection = database.dialect, connection_of(session, database)
-        require_outbox(database, connection)
-        mapper = store.mapper_for_sessions(database)
-        session.flush()
-        dialect.begin_writing(connection)
-        dialect.lock_states(session, mapper, [identity])
-        row = states.load(session, mapper, identity, refresh=True)
-        if row is None:
-            raise SagaNotFoundError(f"No {state.__name__} saga has the key {key!r}.")
-        if row.saga_status != SagaStatus.ACTIVE:
-            return False
-        saga_id, now = store.saga_id_of(row), dialect.now(connection)
-        changed = move_to(row, saga_id, SagaStatus.COMPENSATING, now)
-        session.flush()
-        unit = unit_of(session, database)
-        rejection, saga = Rejection(catalog, connection, now, None, unit), Rejected(store, saga_id, tenant)
-        reason = storable(str(reason))
-        if unit:
-            # It may have buffered this saga's latest history entry and timeouts, which must be written first.
-            unit.add([*changed, AfterWrite(lambda: unit.effects.extend(rejection.begin(saga, reason)))])
-        else:
-            work = write_set([*changed, *rejection.begin(saga, reason)])
-            work.tells_waiters = not session.twophase
-            dialect.write(connection, work, now, notify=work.tells_waiters)
-        return True
 
     def _locate(self, state: type, key: object, tenant: str | None) -> tuple[StateStore, str, Identity]:
         store = self._catalog().known.of(state)

@@ -8,6 +8,7 @@ from relayer_sagas.base.interruptions import DeadLetterRequested, Obsolete
 from relayer_sagas.delivery.delivery import Delivery
 from relayer_sagas.delivery.effects import Cancelled
 from relayer_sagas.messages.declare import message_type
+from relayer_sagas.messages.encryption import EMPTY
 from relayer_sagas.sagas import defaults
 from relayer_sagas.sagas.call import SagaCall
 from relayer_sagas.sagas.catalog import SagaCatalog
@@ -137,7 +138,7 @@ class SagaLoader(StateRepository):
             )
         row.saga_status, row.saga_updated_at = SagaStatus.ACTIVE, unit.now
         if isinstance(store, DocumentStore):
-            store.write_back(row, b"")  # its body is written after the transition, but an autoflush may come first
+            store.write_back(row, EMPTY)  # its body is written after the transition, but an autoflush may come first
         unit.session.add(row)
         if store.lacks_key(row):  # the database makes it
             defaults.before_flush(instance_state(row), unit.session)

@@ -45,8 +45,14 @@ def read(delivery: Delivery) -> Notice | None:
     body = delivery.router.serializer.encode(CHILD_ENDED, ended)
     delivery.envelope = replace(envelope, type=CHILD_ENDED.name, body=body)
     rejects = child.is_required and ended.status is SagaStatus.REJECTED
-    reason = storable(f"Its child {name} {key} was rejected: {child.reason}") if rejects else None
+    reason = storable(f"{by_child(child.child)}{child.reason}") if rejects else None
     return Notice(ended, reason, child.position)
+
+
+def by_child(saga_id: str) -> str:
+    """How the reason begins for which this child's rejection rejects its parent."""
+    name, _, key = saga_id_parts(saga_id)
+    return f"Its child {name} {key} was rejected: "
 
 
 def message_for(delivery: Delivery) -> ChildEnded:

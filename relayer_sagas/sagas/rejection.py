@@ -18,15 +18,17 @@ from relayer_sagas.delivery.effects import AfterWrite, Effect, Woken
 from relayer_sagas.delivery.unit_of_work import UnitOfWork
 from relayer_sagas.sagas.catalog import SagaCatalog
 from relayer_sagas.sagas.compensation import UndoCursor, next_step
+from relayer_sagas.sagas.records import Repair, entry_for
 from relayer_sagas.sagas.repository import StateRepository
 from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sagas.status import move_to
 from relayer_sagas.sagas.stores import StateStore
 from relayer_sagas.storage.queue import unfinished, withdrawals
 from relayer_sagas.storage.records import WITHDRAWABLE, QueuedMessage, saga_id_parts, storable
-from relayer_sagas.storage.state import children, progress
+from relayer_sagas.storage.state import children, history, progress
 from relayer_sagas.storage.tables import Tables
 
+BY_PARENT = "Its parent was rejected: "
 _PAGE = 500
 
 
@@ -58,10 +60,15 @@ class Rejection:
                 effects.append(self._stop(busy, reason))
                 for page in children.running(self._tables, self.connection, busy, _PAGE):
                     if rejected := self._reject_children(page, effects):
-                        pages.append((rejected, storable(f"Its parent was rejected: {reason}")))
+                        pages.append((rejected, storable(f"{BY_PARENT}{reason}")))
+                        self._note(*pages[-1], None)
             waiting = self._waiting(busy) if busy else ()
             effects += (self._first_undo(each, reason) for each in sagas if each.saga_id not in waiting)
         return effects
+
+    def begin_from_outside(self, saga: Rejected, reason: str, by: str | None) -> list[Effect]:
+        self._note([saga], reason, by)
+        return self.begin(saga, reason)
 
     def resume(self, saga: Rejected) -> list[Effect]:
         """For a compensating saga, one of whose steps or children has just ended."""
@@ -77,6 +84,15 @@ class Rejection:
     @property
     def _upcoming(self) -> Collection[QueuedMessage]:
         return self.unit.upcoming if self.unit else ()
+
+    def _note(self, sagas: Sequence[Rejected], reason: str, by: str | None) -> None:
+        """No message of theirs tells of it."""
+        entries = [
+            entry_for(Repair("reject"), each.saga_id, SagaStatus.COMPENSATING, reason, by, self.now)
+            for each in sagas
+            if self.catalog.compensates(each.store)
+        ]
+        history.add(self._tables, self.connection, entries, self.catalog.environment.database.dialect.cipher)
 
     def _stop(self, saga_ids: Collection[str], reason: str) -> Woken:
         tables, connection = self._tables, self.connection

@@ -6,7 +6,21 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeGuard
 from uuid import UUID
 
-from sqlalchemy import ARRAY, CHAR, JSON, NCHAR, PickleType, Table, TypeDecorator, Uuid, inspect
+from sqlalchemy import (
+    ARRAY,
+    CHAR,
+    JSON,
+    NCHAR,
+    ColumnElement,
+    PickleType,
+    Table,
+    Text,
+    TypeDecorator,
+    Uuid,
+    cast,
+    inspect,
+    literal,
+)
 from sqlalchemy.orm import Mapper, Session, object_session
 from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.types import TypeEngine
@@ -14,6 +28,7 @@ from sqlalchemy.types import TypeEngine
 from relayer_sagas.base.errors import ConfigurationError, DecodeError, DeliveryError, MessageError
 from relayer_sagas.messages.codec import Codec
 from relayer_sagas.messages.declare import MessageType
+from relayer_sagas.messages.encryption import from_storage
 from relayer_sagas.messages.keys import key_parts, key_text
 from relayer_sagas.messages.serializer import Serializer
 from relayer_sagas.sagas import defaults
@@ -39,6 +54,7 @@ class StateStore(ABC):
     custom_attributes: frozenset[str] = frozenset()  # those of them that are so only if they hold a container
     json_attributes: frozenset[str] = frozenset()  # those of them whose repr shows all that they hold
     is_tenanted = False  # whether a tenant is required
+    has_tenants = True  # whether one is part of its sagas' ids
     has_step = True  # whether its row has the library's `saga_step`
 
     def __init__(self, cls: type, name: str) -> None:
@@ -67,6 +83,10 @@ class StateStore(ABC):
     @abstractmethod
     def new_row(self, state: Any, session: Session, database: Database, key: str | None, tenant: str | None) -> Any:
         """The row for a state that `create` returned."""
+
+    @abstractmethod
+    def saga_id_in_sql(self, database: Database) -> ColumnElement[str] | None:
+        """Of each row, unless only Python can spell its key."""
 
     def identity_of(self, saga_id: str) -> Identity:
         _, tenant, key = saga_id_parts(saga_id)
@@ -104,7 +124,7 @@ class MappedStore(StateStore):
         super().__init__(cls, getattr(cls, "__saga_name__", table.name))
         self.table: Table = table
         self._mapper: Mapper[Any] = mapper
-        self.is_tenanted = issubclass(cls, TenantSagaState)
+        self.is_tenanted = self.has_tenants = issubclass(cls, TenantSagaState)
         self.is_xmin = issubclass(cls, XminSagaState)
         self.has_step = issubclass(cls, FlowState)
         attribute_of: dict[object, str] = {column: name for name, column in mapper.columns.items()}
@@ -169,6 +189,16 @@ class MappedStore(StateStore):
         key = key_text([getattr(row, name) for name in self._key])
         return self.locate(key, row.tenant_id if self.is_tenanted else None)[0]
 
+    def saga_id_in_sql(self, database: Database) -> ColumnElement[str] | None:
+        columns = self._mapper.base_mapper.columns
+        key = columns[self._key[0]]
+        is_dashed = isinstance(key.type, Uuid) and key.type.native_uuid and database.engine.dialect.supports_native_uuid
+        is_plain = self._key_types[0] in (int, str) and not isinstance(key.type, TypeDecorator)
+        if len(self._key) > 1 or is_custom(key.type) or not (is_plain or is_dashed):
+            return None
+        tenant = columns["tenant_id"] if self.is_tenanted else ""
+        return literal(f"{self.name}\t", Text) + tenant + "\t" + cast(key, Text)
+
     def state_of(self, row: Any) -> Any:
         return row
 
@@ -212,10 +242,14 @@ class DocumentStore(StateStore):
     def saga_id_of(self, row: Any) -> str:
         return saga_id_of(self.name, row.tenant, row.key)
 
+    def saga_id_in_sql(self, database: Database) -> ColumnElement[str]:
+        columns = database.tables.documents.c
+        return literal(f"{self.name}\t", Text) + columns.tenant + "\t" + columns["key"]
+
     def state_of(self, row: Any) -> "SagaDocument":
         """`row` is anything with the documents table's columns as attributes."""
         try:
-            document: SagaDocument = self._serializer.decode(self, row.body, row.body_version)
+            document: SagaDocument = self._serializer.decode(self, from_storage(row.body), row.body_version)
         except DecodeError as error:
             raise DecodeError(f"The stored {self.name!r} document {row.key!r} cannot be read. {error}") from error
         document.__saga_loaded__(
@@ -234,7 +268,11 @@ class DocumentStore(StateStore):
         return row
 
     def write_back(self, row: Any, body: bytes) -> None:
-        row.body, row.body_version = body, self.version
+        row.body, row.body_version = self._serializer.cipher.encrypt(body), self.version
+
+    def stored_body(self, row: Any) -> bytes:
+        """In clear. Raises as `Serializer.decrypted` does."""
+        return self._serializer.cipher.decrypt(from_storage(row.body))
 
     def body_of(self, state: Any) -> bytes:
         return self._serializer.encode(self, state)

@@ -9,11 +9,25 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import URL, ColumnElement, Connection, Engine, Table, and_, delete, func, select
+from sqlalchemy import (
+    URL,
+    ColumnElement,
+    Connection,
+    Engine,
+    Integer,
+    Select,
+    Table,
+    and_,
+    delete,
+    func,
+    literal,
+    select,
+)
 from sqlalchemy import Row as Record
 from sqlalchemy.orm import Mapper, Session
 
 from relayer_sagas.base.runtime import Runtime
+from relayer_sagas.messages.encryption import Cipher
 from relayer_sagas.storage import engines
 from relayer_sagas.storage.connection import Backend, Fault, Transactions, WatchedConnection, shut_down_socket, sqlstate
 from relayer_sagas.storage.queue import arrivals, bodies, claims, inbox, lanes, outbox, pauses, publications, writes
@@ -61,6 +75,7 @@ class Dialect:
         self.tables = tables_in(schema if self.has_schemas else None)
         self.clock = clock  # replaces the database's own, for tests
         self.lane_rules: dict[str, LaneRule] = {}  # by consumer
+        self.cipher = Cipher()  # for each body that it writes
 
     # Set-up
 
@@ -132,7 +147,7 @@ class Dialect:
     def write(self, connection: Connection, work: WriteSet, now: datetime | None, *, notify: bool = False) -> set[str]:
         """Returns the consumers that have a message due at once. With `now` None, the database's clock is used."""
         writes.assign_lanes(work.sends, self.lane_rules)
-        writes.write(self.tables, connection, work, now or self.now(connection))
+        writes.write(self.tables, connection, work, self.cipher, now or self.now(connection))
         return work.due()
 
     def write_last(self, connection: Connection, work: WriteSet, now: datetime) -> set[str]:
@@ -263,6 +278,15 @@ class Dialect:
         """Exactly this text, case included."""
         return func.char_length(func.replace(column, text, "")) <= func.char_length(column) - len(text)
 
+    def position(self, column: ColumnElement[str], text: str) -> ColumnElement[int]:
+        """Of this text's first character in the column, from 1; 0 if it is not there."""
+        return func.position(literal(text).op("IN")(column.self_group()), type_=Integer)
+
+    def joined(self, part: ColumnElement[str], rows: Select[Any]) -> ColumnElement[str]:
+        """This text of each of these rows, in their order, with a comma between two. `rows` may be correlated."""
+        parts = rows.with_only_columns(part.label("part")).subquery()
+        return select(func.aggregate_strings(parts.c.part, ",")).scalar_subquery()
+
     def history_before(self, tables: Tables, saga_id: str, seq: int) -> ColumnElement[bool]:
         """The entries that come before this one in the index. Other sagas' may be among them."""
         history = tables.history
@@ -299,5 +323,5 @@ class Dialect:
     ) -> list[QueuedMessage]:
         """Returns the rows that were stored but could not be reserved."""
         for row in rows:
-            outbox.store(self.tables, connection, row, now, None)
+            outbox.store(self.tables, connection, row, self.cipher, now, None)
         return [row for row in rows if not self.reserve_identity(connection, row, now)]

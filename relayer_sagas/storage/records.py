@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from pydantic_core import to_json
 from sqlalchemy.orm import Mapper
 
+from relayer_sagas.messages.encryption import Cipher, from_storage
 from relayer_sagas.messages.envelope import Envelope, stored_envelope
 
 Stored = Mapping[Any, Any]  # a row of one of the library's tables, by column
@@ -81,6 +82,7 @@ class QueuedMessage:
     delays: tuple[float, ...] | None = None  # in place of its consumer's, as its last attempt found
     forestalls: str | None = None  # a timeout that it came in time for, and which waits for its retry
     raised: BaseException | None = None  # by the function of a flow's step itself, in its last attempt
+    lacks_key: bool = False  # it was left for a worker that can decrypt it, or its document
 
     @property
     def purpose(self) -> Purpose:
@@ -96,9 +98,9 @@ class QueuedMessage:
         """With the envelope's id, the inbox identity."""
         return scope_of(self.consumer, self.envelope.tenant, self.envelope.source)
 
-    def values(self) -> dict[str, Any]:
+    def values(self, cipher: Cipher) -> dict[str, Any]:
         """The values of `ADDRESSED_COLUMNS`."""
-        values = envelope_values(self.envelope, self.consumer)
+        values = envelope_values(self.envelope, self.consumer, cipher)
         values.update(key=self.key, subject=self.saga_id, line=self.order_group, timeout=self.timeout, undo=self.undo)
         values["step"], values["sender"], values["link"] = self.step, self.sender, self.link
         values["priority"] = self.priority or None
@@ -122,8 +124,8 @@ class Entry:
     sender: str | None = None
     seq: int | None = None
 
-    def values(self) -> dict[str, Any]:
-        values = envelope_values(self.envelope, self.consumer)
+    def values(self, cipher: Cipher) -> dict[str, Any]:
+        values = envelope_values(self.envelope, self.consumer, cipher)
         # As plain text, which is serialised many times faster than an enum.
         values.update(subject=self.saga_id, role=str(self.role), outcome=str(self.outcome), status=str(self.status))
         values.update(reason=self.reason, sent=to_json(self.sent).decode(), recorded_at=self.recorded_at)
@@ -293,7 +295,7 @@ def read_envelope(record: Stored) -> Envelope:
     fields = {
         "id": record["message_id"],
         "type": record["type"],
-        "body": bytes(record["body"]),
+        "body": from_storage(bytes(record["body"])),
         "version": record["version"],
         "source": record["source"],
         "correlation_id": record["correlation_id"],
@@ -352,12 +354,12 @@ def read_entry(record: Stored) -> Entry:
     )
 
 
-def envelope_values(envelope: Envelope, consumer: str) -> dict[str, Any]:
+def envelope_values(envelope: Envelope, consumer: str, cipher: Cipher) -> dict[str, Any]:
     return {
         "consumer": consumer,
         "message_id": envelope.id,
         "type": envelope.type,
-        "body": envelope.body,
+        "body": cipher.encrypt(envelope.body),
         "version": envelope.version,
         "source": envelope.source,
         "correlation_id": envelope.correlation_id,

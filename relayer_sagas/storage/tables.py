@@ -33,6 +33,11 @@ OUTBOX_STORAGE = (
 )
 
 
+# A query must repeat an index's condition to use it.
+IS_FROM_ANOTHER = "sender IS NOT NULL AND (subject IS NULL OR subject <> sender)"
+IS_ONLY_CORRELATED = "correlation_id IS NOT NULL AND subject IS NULL AND sender IS NULL"
+
+
 class Tables:
     def __init__(self, schema: str | None) -> None:
         self.schema = schema
@@ -74,7 +79,11 @@ class Tables:
             _partial("relayer_outbox_undo", "undo IS NOT NULL", "subject"),
             _partial("relayer_outbox_step", "step IS NOT NULL", "subject"),
             _partial("relayer_outbox_link", "link IS NOT NULL", "sender", "seq"),
-            _partial("relayer_outbox_later", "due_at > created_at AND timeout IS NULL", "message_id"),
+            # With `timeout IS NULL`, no plan for a saga's timers or held messages can stray into its whole backlog.
+            _partial("relayer_outbox_subject", "subject IS NOT NULL AND timeout IS NULL", "subject"),
+            _partial("relayer_outbox_sender", IS_FROM_ANOTHER, "sender"),
+            _partial("relayer_outbox_correlation", IS_ONLY_CORRELATED, "correlation_id"),
+            _partial("relayer_outbox_id", "timeout IS NULL AND step IS NULL", "message_id"),
             sqlite_autoincrement=True,
         )
         storage = DDL(f"ALTER TABLE %(fullname)s SET ({OUTBOX_STORAGE})")  # type: ignore[no-untyped-call]
@@ -106,6 +115,8 @@ class Tables:
             Index("relayer_dead_letters_cause", "consumer", "type", "error_type"),
             _partial("relayer_dead_letters_line", "line IS NOT NULL", "line", "seq"),
             _partial("relayer_dead_letters_subject", "subject IS NOT NULL", "subject"),
+            _partial("relayer_dead_letters_correlation", IS_ONLY_CORRELATED, "correlation_id"),
+            Index("relayer_dead_letters_id", "message_id"),
         )
         self.history = Table(
             "relayer_history",
@@ -122,6 +133,7 @@ class Tables:
             Column("step", Text),  # the name of a flow's step
             Column("sender", IDENTIFIER),
             Index("relayer_history_subject", "subject", "seq"),
+            _partial("relayer_history_sender", IS_FROM_ANOTHER, "sender"),
             sqlite_autoincrement=True,
         )
         # Which timer is current. The timers themselves are outbox rows, which a worker may have claimed.
@@ -170,7 +182,7 @@ class Tables:
             Column("status", Text),  # null until it has ended
             Column("reason", Text),
             Index("relayer_children_parent", "parent", "child"),
-            _partial("relayer_children_running", "status IS NULL", "child"),
+            Index("relayer_children_child", "child"),
         )
         # Who to notify when a saga changes. Notifying at every change would make all commits take turns.
         self.waiters = Table(
@@ -205,6 +217,14 @@ class Tables:
             Column("last_tick", UtcDateTime),
             Column("next_tick", UtcDateTime),
             Column("error", Text),  # of the last tick
+        )
+        # The console's forms of the last moments, so that one which is sent twice acts once.
+        self.forms = Table(
+            "relayer_forms",
+            metadata,
+            Column("id", IDENTIFIER, primary_key=True),
+            Column("result", Text),  # null while it is at work
+            Column("expires_at", UtcDateTime, nullable=False),
         )
 
 

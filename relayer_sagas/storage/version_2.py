@@ -11,6 +11,8 @@ COMPATIBLE_FROM = 1
 
 _Indexes = Mapping[str, tuple[str, ...]]  # by name: the table, the condition, then the columns
 
+_IS_FROM_ANOTHER = "sender IS NOT NULL AND (subject IS NULL OR subject <> sender)"
+_IS_ONLY_CORRELATED = "correlation_id IS NOT NULL AND subject IS NULL AND sender IS NULL"
 _BEFORE = {
     "relayer_outbox_held": ("relayer_outbox", "held_since IS NOT NULL", "subject"),
     "relayer_outbox_timeout": ("relayer_outbox", "timeout IS NOT NULL", "subject"),
@@ -21,13 +23,19 @@ _AFTER = {
     "relayer_outbox_undo": ("relayer_outbox", "undo IS NOT NULL", "subject"),
     "relayer_outbox_step": ("relayer_outbox", "step IS NOT NULL", "subject"),
     "relayer_outbox_link": ("relayer_outbox", "link IS NOT NULL", "sender", "seq"),
-    "relayer_outbox_later": ("relayer_outbox", "due_at > created_at AND timeout IS NULL", "message_id"),
+    "relayer_outbox_subject": ("relayer_outbox", "subject IS NOT NULL AND timeout IS NULL", "subject"),
+    "relayer_outbox_sender": ("relayer_outbox", _IS_FROM_ANOTHER, "sender"),
+    "relayer_outbox_correlation": ("relayer_outbox", _IS_ONLY_CORRELATED, "correlation_id"),
+    "relayer_outbox_id": ("relayer_outbox", "timeout IS NULL AND step IS NULL", "message_id"),
     "relayer_outbox_lane": ("relayer_outbox", "lane IS NOT NULL", "consumer", "lane", "ready_at", "seq"),
     "relayer_outbox_urgent": ("relayer_outbox", "priority > 0 AND due_at IS NOT NULL", "consumer", "due_at"),
     "relayer_outbox_running": ("relayer_outbox", "is_running IS NOT NULL", "consumer"),
     "relayer_dead_letters_sender": ("relayer_dead_letters", "sender IS NOT NULL", "sender", "seq"),
+    "relayer_dead_letters_correlation": ("relayer_dead_letters", _IS_ONLY_CORRELATED, "correlation_id"),
+    "relayer_dead_letters_id": ("relayer_dead_letters", "", "message_id"),
+    "relayer_history_sender": ("relayer_history", _IS_FROM_ANOTHER, "sender"),
     "relayer_children_parent": ("relayer_children", "", "parent", "child"),
-    "relayer_children_running": ("relayer_children", "status IS NULL", "child"),
+    "relayer_children_child": ("relayer_children", "", "child"),
 }
 
 
@@ -131,6 +139,13 @@ def _new_tables(schema: str | None) -> list[sa.Table]:
             sa.Column("last_tick", sa.DateTime(timezone=True)),
             sa.Column("next_tick", sa.DateTime(timezone=True)),
             sa.Column("error", sa.Text),
+        ),
+        sa.Table(
+            "relayer_forms",
+            metadata,
+            sa.Column("id", _identifier(), primary_key=True),
+            sa.Column("result", sa.Text),
+            sa.Column("expires_at", sa.DateTime(timezone=True), nullable=False),
         ),
     ]
 

@@ -81,6 +81,10 @@ class Sandbox:
         self.call(self._create_tables, metadatas)
         self.router = LocalRouter(real.environment.router)
         self.wiring = self._wiring_like(real)
+        # The same document would be stored as other bytes each time, and the explorer could merge no two states.
+        serializer = real.environment.serializer
+        stack.callback(setattr, serializer, "cipher", serializer.cipher)
+        serializer.cipher = self.database.dialect.cipher
         stack.callback(rewire, app, real)
         rewire(app, self.wiring)
         self.call(self.tick)

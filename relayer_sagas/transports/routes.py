@@ -8,6 +8,7 @@ from time import monotonic
 from relayer_sagas.base.errors import ConfigurationError, RelayerError
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery import telemetry, withdrawal
+from relayer_sagas.delivery.decryption import process_decrypted
 from relayer_sagas.delivery.environment import Environment
 from relayer_sagas.delivery.failure import recording
 from relayer_sagas.delivery.failure.policy import FailurePolicy, too_many_deaths
@@ -103,6 +104,10 @@ class Route:
         return stop
 
     def process(self, slot: ConnectionSlot, rows: Sequence[QueuedMessage], lease: float) -> list[Outcome | None]:
+        process = partial(self._process, slot, lease)
+        return process_decrypted(self._environment.serializer, rows, process, partial(self.fail, slot))
+
+    def _process(self, slot: ConnectionSlot, lease: float, rows: Sequence[QueuedMessage]) -> list[Outcome | None]:
         first = rows[0]
         # Only a hook can have killed a worker, and a row with hooks comes alone.
         if first.starts is not None and self.hooks.get(first.envelope.type):
@@ -154,7 +159,7 @@ class Route:
             signals.settled(row, Outcome.APPLIED)
         for row, verdict in verdicts.items():
             recording.log(row, verdict, now)
-            if verdict.at:
+            if verdict.at and not row.lacks_key:
                 signals.due_in((verdict.at - now).total_seconds())
             signals.settled(row, verdict.outcome, verdict.error)
         outcomes = dict.fromkeys(published, Outcome.APPLIED) | {row: each.outcome for row, each in verdicts.items()}

@@ -19,10 +19,11 @@ def test_a_group_is_changed_only_as_far_as_the_operator_was_shown(desk, visitor,
     assert desk.app.sagas.get(Ticket, "a").is_completed == (verb == "Replay")
 
 
-def test_a_second_click_changes_nothing_and_says_so(desk, visitor):
-    page = visitor.open("/saga", name="ticket", key="a")
+def test_a_second_click_says_what_the_first_did_and_another_page_that_nothing_changed(desk, visitor):
+    page, other = (visitor.open("/saga", name="ticket", key="a") for _ in range(2))
     visitor.submit(page)
-    assert "Nothing changed." in text_of(visitor.submit(page))
+    assert "1 dead letter replayed." in text_of(visitor.submit(page))
+    assert "Nothing changed." in text_of(visitor.submit(other))
     assert desk.app.run_until_idle() == 1
 
 
@@ -41,7 +42,9 @@ def test_rejecting_takes_a_reason_which_the_timeline_then_shows(desk, visitor):
     desk.app.run_until_idle()
     assert desk.app.sagas.get(Ticket, "a").saga_status == "rejected"
     assert "Reason: asked to cancel ✓" in text_of(visitor.get(page.url))
-    assert "no longer active" in text_of(visitor.submit(question, reason="again"))
+    assert "It is rejected, and only an active saga can be rejected." in text_of(
+        visitor.submit(question, reason="again")
+    )
 
 
 def test_each_change_is_logged_with_who_asked_on_lines_that_input_cannot_forge(visitor, caplog):

@@ -1,5 +1,7 @@
 """Who gets in, and what they may change."""
 
+from types import SimpleNamespace
+
 import pytest
 from fastapi import FastAPI, HTTPException
 from starlette.responses import RedirectResponse
@@ -112,14 +114,15 @@ def name_for(path, desk):
 
 
 def test_a_read_only_console_offers_no_change_and_refuses_each(desk, visitor):
-    questions = [visitor.open(path, name=name_for(path, desk), key="a") for path in _CHANGES]
+    form = visitor.open("/reject", name="ticket", key="a")
     with Visitor(desk.app, read_only=True) as reader:
         reader.cookies = visitor.cookies
         saga = reader.open("/saga", name="ticket", key="a")
         for page in (saga, reader.follow(saga, "Traceback"), reader.open("/dead-letters")):
             assert "ConnectionError" in page.text
             assert not [path for path in _CHANGES if ROOT + path in page.text]
-        for question in questions:
+        for path in _CHANGES:
+            question = SimpleNamespace(text=form.text.replace("/reject?", f"{path}?"))
             assert "read-only" in text_of(reader.submit(question, reason="because"))
     assert desk.dead() == ["a", "b", "c"]
     assert desk.app.run_until_idle() == 0

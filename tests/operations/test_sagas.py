@@ -129,7 +129,8 @@ def test_a_rejection_shows_its_next_step_and_then_its_history_in_pages(shop, ops
     last = ops.saga("orders", 1, limit=3)
     first = ops.saga("orders", 1, limit=3, before=last.earlier)
     assert [entry.role for entry in last.history] == ["compensation", "compensation", "rejection"]
-    assert ([entry.message.do for entry in first.history], first.earlier) == (["start", "wait"], None)
+    assert ([entry.message.do for entry in first.history[:2]], first.earlier) == (["start", "wait"], None)
+    assert (first.history[2].role, first.history[2].reason) == ("outside", "fraud")
 
 
 def test_a_saga_that_moves_on_while_it_is_read_is_not_called_stuck(shop, url):

@@ -186,7 +186,8 @@ def test_with_no_history_the_declaration_stands_unchallenged(shop):
 def test_a_sample_takes_the_most_recently_active_sagas_whole_and_says_so(shop):
     app = shop(PROCESS, {1: [Placed], 2: [Placed], 3: [Placed, Checked, Paid], 4: [Placed, Checked, Paid]})
     graph = app.sagas.diagram(Order, sample=2)
-    assert resting(graph) == {"completed": 2}
+    assert resting(graph) == {"completed": 2, "checking": 2}
+    assert {move.count for move in graph.moves} == {0, 2}
     assert graph.is_sample
     assert all("a sample of the history: 2 sagas" in text for text in (graph.mermaid(), graph.dot(), graph.svg()))
     assert not app.sagas.diagram(Order, sample=4).is_sample

@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session
 
 from relayer_sagas import Envelope
 from relayer_sagas.base.runtime import Runtime
+from relayer_sagas.messages.encryption import Cipher
 from relayer_sagas.storage import schema
 from relayer_sagas.storage.connection import Fault
 from relayer_sagas.storage.database import Database
@@ -85,7 +86,8 @@ def test_a_send_is_claimed_as_it_was_written(store):
     sent = QueuedMessage(envelope, "a", "k", "trips\tnorth\tk", "group", undo='{"entry": 1}')
     assert store.write(sends=[sent]) == {"a"}
     [claimed] = store.claim()
-    assert (claimed.values(), claimed.attempts, claimed.starts, claimed.lease) == (sent.values(), 0, None, 10)
+    assert claimed.values(Cipher()) == sent.values(Cipher())
+    assert (claimed.attempts, claimed.starts, claimed.lease) == (0, None, 10)
 
 
 def test_a_row_is_claimed_only_when_due_and_once_for_its_lease(store):

@@ -189,7 +189,7 @@ def test_two_workers_that_store_one_message_at_once_keep_one_copy(postgres_url):
     ):
         with one.transaction() as connection:
             row, now = QueuedMessage(shared, "warehouse"), database_of(app).now(connection)
-            outbox.store(database_of(app).tables, connection, row, now, None)
+            outbox.store(database_of(app).tables, connection, row, database_of(app).dialect.cipher, now, None)
             database_of(app).dialect.reserve_identity(connection, row, now)
             rows = [QueuedMessage(envelope, "warehouse") for envelope in (first, shared, last, first)]
             duplicates = pool.submit(database_of(app).dialect.store_arrivals, other, rows)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from relayer_sagas.base import interruptions
-from relayer_sagas.base.errors import DecodeError, GivenUpError, SagaNotFoundError, UnknownStepError
+from relayer_sagas.base.errors import DecodeError, GivenUpError, MissingKeyError, SagaNotFoundError, UnknownStepError
 from relayer_sagas.base.outcomes import Action, Outcome
 from relayer_sagas.delivery.failure.text import summary
 from relayer_sagas.storage.records import QueuedMessage
@@ -15,6 +15,7 @@ DEATHS_ALLOWED = 3
 
 # A held message is rechecked after as long as it has waited, within these bounds, so there is no counter to overflow.
 _RECHECK_SECONDS = (1.0, 60.0)
+LEFT_SECONDS = (1.0, 3.0)  # for a worker that has the key; at random, so that no one worker's polls always come first
 
 _OUTCOMES = {
     Action.DEAD_LETTER: Outcome.DEAD_LETTERED,
@@ -68,6 +69,8 @@ class FailurePolicy:
                 quiet = (now - max(row.held_since or now, error.changed_at)).total_seconds()
                 wait = min(max(quiet, _RECHECK_SECONDS[0]), self.longest_early_wait)
                 return Verdict(Outcome.POSTPONED, error, now + timedelta(seconds=wait))
+            case MissingKeyError():
+                return Verdict(Outcome.POSTPONED, error, now + timedelta(seconds=random.uniform(*LEFT_SECONDS)))
             case UnknownStepError():
                 retried = self._retry(error, row, now, None)
                 return retried if error.may_come and retried.at else Verdict(Outcome.DEAD_LETTERED, error)

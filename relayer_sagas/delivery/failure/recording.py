@@ -4,11 +4,13 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta
-from functools import partial
+from functools import lru_cache, partial
+from time import monotonic
 
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
+from relayer_sagas.base.errors import MissingKeyError
 from relayer_sagas.base.interruptions import Defer, Obsolete
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery.failure.policy import Verdict
@@ -27,6 +29,10 @@ _HEAD_START = timedelta(seconds=5)
 def record(dialect: Dialect, connection: Connection, row: QueuedMessage, verdict: Verdict, now: datetime) -> bool:
     """For a row that the caller has locked. Returns whether it has left its order group, which must then advance."""
     tables, error = dialect.tables, verdict.error
+    row.lacks_key = isinstance(error, MissingKeyError) and verdict.at is not None
+    if verdict.at and row.lacks_key:
+        _write_texts(connection, partial(outbox.leave, tables, connection, row, verdict.at), summary(error))
+        return False
     if verdict.at and (verdict.outcome is Outcome.RETRYING or isinstance(error, Defer)):
         if isinstance(error, Defer):
             outbox.defer(tables, connection, row, row.deferred_since or now, verdict.at)
@@ -71,10 +77,17 @@ def log(row: QueuedMessage, verdict: Verdict, now: datetime) -> None:
             logger.log(level, "%s is discarded. %s", what, why)
         case Outcome.REJECTED:
             logger.warning("%s failed, so its saga is rejected and compensates. %s", what, why)
+        case Outcome.POSTPONED if row.lacks_key:
+            _log_each_minute(row.consumer, str(verdict.error), monotonic() // 60)
         case Outcome.POSTPONED if isinstance(verdict.error, Defer):
             logger.info("%s is deferred for %.3g s.", what, verdict.error.after)
         case Outcome.POSTPONED:
             logger.debug("%s is held until its saga changes.", what)
+
+
+@lru_cache(maxsize=256)
+def _log_each_minute(consumer: str, why: str, minute: float) -> None:
+    logger.error("A message for %s is left for a worker that can decrypt it. %s", consumer, why)
 
 
 def describe(row: QueuedMessage) -> str:

@@ -11,6 +11,8 @@ from uuid import UUID
 
 import pydantic  # Its attributes are loaded on first use, so they are not imported by name.
 
+from relayer_sagas.base.text import visible
+
 Path = tuple[Any, ...]
 
 MISSING: Any = object()
@@ -87,7 +89,7 @@ def redacted(text: str, value: object) -> str:
 
 def printable(text: str) -> str:
     """Shorten and escape text from elsewhere, so that a log, a terminal and a text column can all hold it."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text[:2000])
+    return visible(text[:2000])
 
 
 def fails(function: Callable[..., object], *args: object) -> bool:

@@ -5,9 +5,11 @@ each saga's messages are walked through the declared steps along the path with t
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
+
+from sqlalchemy import Connection
 
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.base.outcomes import Outcome
@@ -15,12 +17,24 @@ from relayer_sagas.sagas.catalog import SagaCatalog
 from relayer_sagas.sagas.diagrams.declaration import declared_by
 from relayer_sagas.sagas.diagrams.graph import SagaGraph
 from relayer_sagas.sagas.diagrams.outline import Outline
-from relayer_sagas.sagas.diagrams.process import FIXED_STEPS, START, Cause, Drift, Move, Send, Step, steps_of
+from relayer_sagas.sagas.diagrams.process import (
+    FIXED_STEPS,
+    NO_HISTORY,
+    NOT_ALL_UNDONE,
+    START,
+    Cause,
+    Drift,
+    Move,
+    Send,
+    Step,
+    steps_of,
+)
 from relayer_sagas.sagas.records import Role
 from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sagas.stores import StateStore
 from relayer_sagas.storage.reports import history_sample
-from relayer_sagas.storage.reports.history_sample import Mark, Sample
+from relayer_sagas.storage.reports.history_sample import Mark, Sample, leaves_undone
+from relayer_sagas.storage.reports.trails import Trails
 from relayer_sagas.storage.slot import transaction_on
 
 SAMPLE = 1000
@@ -53,16 +67,36 @@ def declared(catalog: SagaCatalog, store: StateStore) -> SagaGraph:
 def observe(
     catalog: SagaCatalog, store: StateStore, sample: int = SAMPLE, *, use_declaration: bool = True
 ) -> SagaGraph:
-    """The process of one kind of saga, from the history of at most `sample` of them."""
+    """The process of one kind of saga. Its moves are counted in at most `sample` of them, and its steps in all."""
     if type(sample) is not int or not 0 < sample <= 10**9:
         raise ConfigurationError(f"sample must be a number of sagas from 1 to a billion, not {sample!r}.")
     database = catalog.environment.database
     with transaction_on(database, write=False) as connection:
+        database.dialect.begin_snapshot(connection)
         found = history_sample.of_kind(database.tables, connection, store.name, sample)
         if outline := _outline(catalog, store):
             standing = catalog.all_of(store).count_by_step(connection)
             return outline.observed(store.name, found, standing, with_unseen=use_declaration)
-    return overlay(declared(catalog, store) if use_declaration else declared_by(()).graph(store.name), found)
+        declaration = declared(catalog, store) if use_declaration else declared_by(()).graph(store.name)
+        return overlay(declaration, found, _resting(catalog, store, connection, _Walker(declaration)))
+
+
+def _resting(catalog: SagaCatalog, store: StateStore, connection: Connection, walker: "_Walker") -> Counter[str]:
+    """How many sagas stand at each step. A state says its status, and only history where an active one is."""
+    database, everything = catalog.environment.database, catalog.all_of(store)
+    statuses = [status.value for status in SagaStatus]
+    resting = Counter(dict(zip(statuses, everything.count_by_status(connection, statuses), strict=True)))
+    active, saga_id = resting.pop(SagaStatus.ACTIVE), store.saga_id_in_sql(database)
+    trails = Trails(database.dialect, connection, walker.telling).count(
+        everything.having("saga_status", SagaStatus.ACTIVE),
+        (lambda identity: store.saga_id_of(everything.named(identity))) if saga_id is None else saga_id,
+    )
+    for trail, count in trails.items():
+        if trail:
+            resting[walker.likeliest(trail)[-1]] += count
+            active -= count
+    resting[NO_HISTORY] = active
+    return +resting
 
 
 def observe_one(catalog: SagaCatalog, store: StateStore, saga_id: str) -> SagaGraph:
@@ -80,7 +114,8 @@ def _outline(catalog: SagaCatalog, store: StateStore) -> Outline | None:
     return next((each.diagram for each in catalog.definitions_of(store) if isinstance(each.diagram, Outline)), None)
 
 
-def overlay(declaration: SagaGraph, sample: Sample) -> SagaGraph:
+def overlay(declaration: SagaGraph, sample: Sample, standing: Counter[str] | None = None) -> SagaGraph:
+    """Without `standing`, the steps' counts are of the sample."""
     walker = _Walker(declaration)
     counts: Counter[Hop] = Counter()
     resting: Counter[str] = Counter()
@@ -92,6 +127,7 @@ def overlay(declaration: SagaGraph, sample: Sample) -> SagaGraph:
                 counts[hop] += sagas
                 sent.setdefault(hop, {}).update(dict.fromkeys(mark.sent))
         resting[hop.target if trail[-1].status == SagaStatus.ACTIVE else trail[-1].status] += sagas
+    resting = resting if standing is None else standing
     compared = {move.cause for move in declaration.moves if sample.trails} - {Cause.ON_REJECTED}
     moves = tuple(
         _compare(hop, walker.moves.get(hop), counts[hop], list(sent.get(hop, ())), hop.cause in compared)
@@ -100,7 +136,8 @@ def overlay(declaration: SagaGraph, sample: Sample) -> SagaGraph:
     if not sample.trails:
         moves = declaration.moves
     steps = tuple(Step(name, resting[name]) for name in dict.fromkeys([*steps_of(moves), *resting]))
-    return replace(declaration, steps=steps, moves=moves, sagas=len(sample.trails), is_sample=not sample.is_whole)
+    graph = replace(declaration, steps=steps, moves=moves, rests_exactly=standing is not None)
+    return replace(graph, sagas=len(sample.trails), is_sample=not sample.is_whole)
 
 
 def _compare(hop: Hop, declared: Move | None, count: int, sent: list[str], is_compared: bool) -> Move:
@@ -119,29 +156,38 @@ class _Walker:
         self.moves = {Hop(move.source, move.message, move.target, move.cause): move for move in declaration.moves}
         self._active = [step.name for step in declaration.steps if step.name not in FIXED_STEPS]
         self._options: dict[tuple[str, Mark], list[tuple[str, int]]] = {}
+        forward = [move for move in declaration.moves if move.cause is Cause.TRANSITION and self._active]
+        self.telling: dict[str, list[str]] = {}  # as `Trails` takes it
+        for name in dict.fromkeys(move.message for move in forward):
+            own = [move for move in forward if move.message == name]
+            sends = {send.type for move in own for send in move.sends}
+            self.telling[name] = sorted(sends) if len(own) > 1 else []
 
     def walk(self, trail: tuple[Mark, ...]) -> Iterator[tuple[Hop, Mark]]:
         trail = tuple(mark for mark in trail if mark.role != Role.WITHDRAWAL)
         forward = [mark for mark in trail if _cause(mark) is Cause.TRANSITION]
-        targets = iter(self._likeliest(forward))
+        targets = iter(self.likeliest(forward))
         step = START
         for mark in trail:
             cause = _cause(mark)
-            if cause is not Cause.TRANSITION and step not in FIXED_STEPS[1:]:
-                # Rejecting from outside writes no entry; its first sign is a compensation.
+            if cause not in (Cause.TRANSITION, Cause.OUTSIDE) and step not in FIXED_STEPS[1:]:
+                # The first release wrote no entry for a rejection from outside, whose first sign is a compensation.
                 if step != START and mark.status != SagaStatus.COMPLETED:
                     yield Hop(step, "", SagaStatus.COMPENSATING.value, Cause.OUTSIDE), mark._replace(sent=())
                 step = SagaStatus.COMPENSATING.value
             if cause is Cause.TRANSITION:
                 hop = Hop(step, mark.type, next(targets), cause)
+            elif cause is Cause.OUTSIDE:
+                hop = Hop(step, "", mark.status, cause)
             elif cause is Cause.ON_REJECTED:
-                hop = Hop(SagaStatus.COMPENSATING.value, "", SagaStatus.REJECTED.value, cause)
+                how = NOT_ALL_UNDONE if leaves_undone(trail) else ""
+                hop = Hop(SagaStatus.COMPENSATING.value, how, SagaStatus.REJECTED.value, cause)
             else:
                 hop = Hop(mark.status, mark.type, mark.status, cause)
             step = hop.target
             yield hop, mark
 
-    def _likeliest(self, marks: list[Mark]) -> list[str]:
+    def likeliest(self, marks: Sequence[Mark]) -> list[str]:
         """The step after each message. One message may be declared to lead several ways; later ones tell which."""
         paths = [Path(0, START, None)]
         for mark in marks:
@@ -170,7 +216,8 @@ class _Walker:
 
     def _cost(self, step: str, mark: Mark, target: str) -> int:
         if move := self.moves.get(Hop(step, mark.type, target, Cause.TRANSITION)):
-            expected, sent = {send.type for send in move.sends}, set(mark.sent)
+            telling = set(self.telling.get(mark.type, ()))
+            expected, sent = {send.type for send in move.sends} & telling, set(mark.sent) & telling
             return _UNDECLARED_SEND * bool(sent - expected) + _UNSEEN_SEND * bool(expected - sent)
         # A message that sent nothing was probably ignored; one that did probably led where it leads from other steps.
         is_usual = any((hop.message, hop.target) == (mark.type, target) for hop in self.moves)
@@ -179,6 +226,8 @@ class _Walker:
 
 
 def _cause(mark: Mark) -> Cause:
+    if mark.role in (Role.REPAIR, Role.OUTSIDE):
+        return Cause.OUTSIDE
     if mark.role == Role.COMPENSATION:
         return Cause.COMPENSATE
     if mark.role == Role.REJECTION:

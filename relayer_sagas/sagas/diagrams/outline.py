@@ -1,15 +1,15 @@
 """A flow's process. Its declaration is its code, so history adds counts and the ways that `goto` took, but no drift."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from relayer_sagas.sagas.diagrams.graph import SagaGraph
-from relayer_sagas.sagas.diagrams.process import FIXED_STEPS, START, Cause, Move, Send, Step, steps_of
+from relayer_sagas.sagas.diagrams.process import FIXED_STEPS, NOT_ALL_UNDONE, START, Cause, Move, Send, Step, steps_of
 from relayer_sagas.sagas.records import Role
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.storage.reports.history_sample import Mark, Sample
+from relayer_sagas.storage.reports.history_sample import Mark, Sample, leaves_undone
 
 _COMPLETED, _COMPENSATING, _REJECTED = FIXED_STEPS[1:]
 
@@ -80,7 +80,7 @@ class Outline:
         if any(step.has_undo or step.rejects_on_timeout for step in steps):
             yield _COMPENSATING, "", _REJECTED, Cause.ON_REJECTED
 
-    def _walk(self, trail: Sequence[Mark]) -> Iterator[tuple[_Hop, tuple[str, ...]]]:
+    def _walk(self, trail: tuple[Mark, ...]) -> Iterator[tuple[_Hop, tuple[str, ...]]]:
         """Each hop, with what the step that it leaves has sent."""
         before: list[tuple[tuple[str, str], tuple[str, ...]]] = []
         latest = [((START, trail[0].type), trail[0].sent)]
@@ -98,7 +98,11 @@ class Outline:
             elif mark.role == Role.COMPENSATION:
                 yield (_COMPENSATING, mark.step or mark.type, _COMPENSATING, Cause.COMPENSATE), mark.sent
             elif mark.role == Role.REJECTION:
-                yield (_COMPENSATING, "", _REJECTED, Cause.ON_REJECTED), mark.sent
+                how = NOT_ALL_UNDONE if leaves_undone(trail) else ""
+                yield (_COMPENSATING, how, _REJECTED, Cause.ON_REJECTED), mark.sent
+            elif mark.role == Role.REPAIR:
+                yield from (((node, "", _COMPLETED, Cause.OUTSIDE), sent) for (node, _), sent in latest)
+                return
         if trail[-1].status == SagaStatus.COMPLETED:
             yield from (((*each, _COMPLETED, Cause.TRANSITION), sent) for each, sent in latest)
 

@@ -7,12 +7,14 @@ from typing import NamedTuple
 from relayer_sagas.sagas.state import SagaStatus
 
 START = "start"
+NO_HISTORY = "active, with no history"
+NOT_ALL_UNDONE = "ended, with an undo discarded"
 # The steps that every saga has. The others are all active.
 FIXED_STEPS = (START, SagaStatus.COMPLETED.value, SagaStatus.COMPENSATING.value, SagaStatus.REJECTED.value)
 
 
 class Cause(StrEnum):
-    """What makes a move: one of the saga's methods, or `app.sagas.reject`."""
+    """What makes a move: one of the saga's methods, or a rejection or completion from outside."""
 
     TRANSITION = "transition"
     COMPENSATE = "compensate"
@@ -54,6 +56,10 @@ class Move:
 
     @property
     def title(self) -> str:
+        if self.cause is Cause.OUTSIDE and self.target == SagaStatus.COMPLETED:
+            return "completed by an operator"
+        if self.cause is Cause.ON_REJECTED and self.message:
+            return self.message
         return _TITLES[self.cause].format(self.message)
 
     @property
@@ -73,7 +79,7 @@ class Move:
 @dataclass(frozen=True)
 class Step:
     name: str
-    count: int | None = None  # the sagas whose history ends here
+    count: int | None = None  # the sagas that stand here
 
     @property
     def kind(self) -> str:
@@ -110,7 +116,7 @@ class Process:
     is_declared: bool
     sagas: int | None = None  # how many sagas' history was read; None if none was asked for
     is_sample: bool = False  # whether there is more history than was read
-    rests_exactly: bool = False  # whether the steps' counts are of all sagas, from their states
+    rests_exactly: bool = False  # whether the steps' counts are of all sagas
 
     @property
     def differences(self) -> list[Difference]:
@@ -129,11 +135,7 @@ class Process:
         if self.is_sample:
             read = f"a sample of the history: {_sagas(self.sagas)}, the most recently active first"
         basis = f"As declared, with counts from {read}." if self.is_declared else f"As observed in {read}."
-        return (
-            f"{basis} Those at each step, and rejections, are counted in full."
-            if self.rests_exactly and self.is_sample
-            else basis
-        )
+        return f"{basis} Those at each step are counted in full." if self.rests_exactly and self.is_sample else basis
 
 
 def steps_of(moves: tuple[Move, ...]) -> list[str]:

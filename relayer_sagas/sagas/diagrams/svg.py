@@ -45,7 +45,7 @@ def svg(graph: Process, *, has_caption: bool = True, is_one_saga: bool = False) 
     busiest = set(sorted(graph.moves, key=lambda move: -(move.count or 0))[:MOST_MOVES])
     moves = [move for move in graph.moves if move in busiest]
     named = {START} | {name for move in moves for name in (move.source, move.target)}
-    steps = [step for step in graph.steps if step.name in named]
+    steps = [step for step in graph.steps if step.name in named or step.count]
     cards = {step.name: _card(step, moves, is_one_saga) for step in steps}
     nodes = {name: _box_for(lines, 18, 9) for name, lines in cards.items()}
     labels = {move: _label(move, is_one_saga) for move in moves if move.source != move.target}

@@ -6,6 +6,7 @@ from functools import cache
 
 from sqlalchemy import Connection, Executable, bindparam, text
 
+from relayer_sagas.messages.encryption import Cipher
 from relayer_sagas.storage.postgres import json_rows
 from relayer_sagas.storage.records import QueuedMessage
 from relayer_sagas.storage.sql import as_json, statement
@@ -24,10 +25,10 @@ def fit_one_statement(rows: Collection[QueuedMessage]) -> bool:
 
 
 def store_and_reserve(
-    tables: Tables, connection: Connection, rows: Sequence[QueuedMessage], now: datetime
+    tables: Tables, connection: Connection, rows: Sequence[QueuedMessage], cipher: Cipher, now: datetime
 ) -> list[QueuedMessage]:
     """Returns the rows that were stored but could not be reserved."""
-    given = [row.values() | {"scope": row.scope, "place": place} for place, row in enumerate(rows)]
+    given = [row.values(cipher) | {"scope": row.scope, "place": place} for place, row in enumerate(rows)]
     unreserved = []
     for record in connection.execute(_insert(tables), {"rows": as_json(given), "now": now}):
         rows[record.place].seq = record.seq

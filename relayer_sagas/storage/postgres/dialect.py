@@ -197,14 +197,14 @@ class PostgresDialect(UpsertingDialect):
         self, connection: Connection, rows: Collection[QueuedMessage], now: datetime
     ) -> list[QueuedMessage]:
         if arrivals.fit_one_statement(rows):
-            return arrivals.store_and_reserve(self.tables, connection, list(rows), now)
+            return arrivals.store_and_reserve(self.tables, connection, list(rows), self.cipher, now)
         return super()._store_and_reserve(connection, rows, now)
 
     def _write(
         self, connection: Connection, work: WriteSet, now: datetime | None, *, notify: bool, commit: bool
     ) -> set[str]:
         writes.assign_lanes(work.sends, self.lane_rules)
-        due, parts, tables = work.due(), merged_write.parts_of(work), self.tables
+        due, parts, tables = work.due(), merged_write.parts_of(work, self.cipher), self.tables
         if notify and due:
             parts["notify"] = [[self._channel, consumer] for consumer in due]
         pieces = list(merged_write.pieces(parts)) if parts else []

@@ -11,6 +11,7 @@ from typing import Any
 from sqlalchemy import Executable, literal_column, select
 from sqlalchemy.sql.expression import ColumnElement
 
+from relayer_sagas.messages.encryption import Cipher
 from relayer_sagas.storage.postgres.json_rows import declared, decoded
 from relayer_sagas.storage.queue.writes import replaced_timeouts, with_parking
 from relayer_sagas.storage.records import WriteSet
@@ -162,10 +163,10 @@ _RESULTS = {
 }
 
 
-def parts_of(work: WriteSet) -> Parts:
+def parts_of(work: WriteSet, cipher: Cipher) -> Parts:
     sends = []
     for row, is_parked in with_parking(work.sends):
-        values = row.values()
+        values = row.values(cipher)
         values.update(at=row.at, delay=row.delay, parked=is_parked)
         if row.claim is not None:
             values.update(claim=row.claim, lease=row.lease)
@@ -179,7 +180,7 @@ def parts_of(work: WriteSet) -> Parts:
         "changed": work.changed,
         "endings": {each.saga_id: (str(each.status), each.reason) for each in work.endings},
         "awaited": work.tells_waiters and bool(work.changed),
-        "history": [entry.values() for entry in work.history],
+        "history": [entry.values(cipher) for entry in work.history],
         "sends": sends,
     }
     return {name: part for name, part in parts.items() if part}

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, delete, insert, literal, select
+from sqlalchemy import ColumnElement, Connection, Table, delete, insert, literal, select
 from sqlalchemy import Row as Record
 
 from relayer_sagas.storage.records import QueuedMessage
@@ -53,8 +53,7 @@ def replay(tables: Tables, connection: Connection, seqs: Collection[int], now: d
     connection.execute(delete(table).where(table.c.seq.in_(seqs)))
 
 
-def addressed_columns(tables: Tables, *, with_body: bool) -> list[ColumnElement[Any]]:
-    """What `read_addressed` needs."""
-    table = tables.dead_letters
+def addressed_columns(table: Table, *, with_body: bool) -> list[ColumnElement[Any]]:
+    """What `read_addressed` needs, of the dead letters or of the outbox."""
     body = table.c.body if with_body else literal(b"").label("body")
     return [body if name == "body" else table.c[name] for name in (*ADDRESSED_COLUMNS, "seq")]

@@ -8,6 +8,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Executable, bindparam, delete, func, insert, or_, select, update
 
+from relayer_sagas.messages.encryption import Cipher
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.storage.queue import pauses
 from relayer_sagas.storage.records import QueuedMessage
@@ -24,12 +25,17 @@ def new_claim() -> int:
 
 
 def store(
-    tables: Tables, connection: Connection, row: QueuedMessage, now: datetime, claimed_until: datetime | None
+    tables: Tables,
+    connection: Connection,
+    row: QueuedMessage,
+    cipher: Cipher,
+    now: datetime,
+    claimed_until: datetime | None,
 ) -> None:
     """Give an arrival its outbox row, claimed by the caller if `claimed_until` is given."""
     table = tables.outbox
     row.claim = new_claim() if claimed_until else None
-    values = row.values() | {"created_at": now, "due_at": now, "starts": row.starts}
+    values = row.values(cipher) | {"created_at": now, "due_at": now, "starts": row.starts}
     values |= {"claim": row.claim, "claimed_until": claimed_until}
     row.seq = connection.execute(insert(table), values).inserted_primary_key[0]  # type: ignore[index]
 
@@ -79,7 +85,7 @@ def prolong(tables: Tables, connection: Connection, seq: int | None, claim: int 
 def try_writing(tables: Tables, connection: Connection) -> None:
     """Store a row and take it back. It needs new pages, so a full disk refuses it as a read-only server does."""
     row = QueuedMessage(Envelope(id="probe", type="relayer.probe", body=_tokens.randbytes(_PROBE_BYTES)), "")
-    store(tables, connection, row, datetime.now(UTC), None)
+    store(tables, connection, row, Cipher(), datetime.now(UTC), None)
     drop(tables, connection, row)
 
 
@@ -100,12 +106,26 @@ def retry(tables: Tables, connection: Connection, row: QueuedMessage, at: dateti
 
 def defer(tables: Tables, connection: Connection, row: QueuedMessage, since: datetime, at: datetime) -> None:
     """It keeps its place in its order group, and no change of its saga wakes it."""
-    _change(tables, connection, row, **_PUT_BACK | {"due_at": at, "deferred_since": since, "held_since": None})
+    values = {"due_at": at, "deferred_since": since, "held_since": None, **_unfailed(row)}
+    _change(tables, connection, row, **_PUT_BACK | values)
+
+
+def leave(tables: Tables, connection: Connection, row: QueuedMessage, at: datetime, error: str) -> None:
+    """For another worker, at no cost. It keeps its place in its order group."""
+    values = {"due_at": at, "last_error": error, "lane": None, "starts": row.starts}
+    _change(tables, connection, row, **_UNCLAIMED | values)
+
+
+def bring_forward(tables: Tables, connection: Connection, seqs: Sequence[int | None], now: datetime) -> None:
+    """Make these unclaimed rows due."""
+    table = tables.outbox
+    early = update(table).where(table.c.seq == bindparam("row_seq"), table.c.claim.is_(None), table.c.due_at > now)
+    connection.execute(early.values(due_at=now), [{"row_seq": seq} for seq in seqs])
 
 
 def hold(tables: Tables, connection: Connection, row: QueuedMessage, since: datetime, recheck_at: datetime) -> None:
     """Set the row aside until its saga changes. It leaves its order group, so that it holds nothing up."""
-    values = {"due_at": recheck_at, "held_since": since, "subject": row.saga_id, "line": None}
+    values = {"due_at": recheck_at, "held_since": since, "subject": row.saga_id, "line": None, **_unfailed(row)}
     _change(tables, connection, row, **_PUT_BACK | values)
 
 
@@ -124,6 +144,11 @@ def set_aside(tables: Tables, connection: Connection, row: QueuedMessage, lane: 
     waiting = {"ready_at": func.coalesce(table.c.due_at, table.c.ready_at), "due_at": None, "lane": lane}
     changes = waiting | _UNCLAIMED | {"starts": row.starts}
     connection.execute(update(table).where(*_fence(tables)).ordered_values(*changes.items()), _claim(row))
+
+
+def _unfailed(row: QueuedMessage) -> dict[str, Any]:
+    """Forgets the error of `leave`."""
+    return {} if row.attempts else {"last_error": None}
 
 
 def _change(tables: Tables, connection: Connection, row: QueuedMessage, **values: Any) -> bool:

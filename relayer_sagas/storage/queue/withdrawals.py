@@ -8,12 +8,13 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Table, bindparam, delete, insert, literal, select, union
+from sqlalchemy import ColumnElement, Connection, Table, bindparam, delete, insert, literal, select
 from sqlalchemy import Row as Record
 
 from relayer_sagas.storage.queue import order_groups
 from relayer_sagas.storage.records import STARTS_CHILD, WITHDRAWABLE, QueuedMessage, scope_of
 from relayer_sagas.storage.sql import columns
+from relayer_sagas.storage.state.history import last_status
 from relayer_sagas.storage.tables import ENVELOPE_COLUMNS, Tables
 
 _PAGE = 1000
@@ -47,21 +48,11 @@ def note(tables: Tables, connection: Connection, row: QueuedMessage, reason: str
     _note(tables, connection, tables.outbox, tables.outbox.c.seq == row.seq, reason, now)
 
 
-def copies_of(
-    tables: Tables, connection: Connection, id: str, consumers: Collection[str], now: datetime
-) -> Sequence[Record[Any]]:
-    """The queued rows of a send. Only those that lie ahead are indexed by id, which would slow every other."""
+def copies_of(tables: Tables, connection: Connection, id: str) -> Sequence[Record[Any]]:
+    """The queued rows of a send."""
     outbox = tables.outbox
     plain = (outbox.c.timeout.is_(None), outbox.c.undo.is_(None), outbox.c.step.is_(None))
-    query = select(*columns(outbox, _DESCRIBED)).where(outbox.c.message_id == id, *plain)
-    return connection.execute(
-        union(
-            query.where(outbox.c.due_at > outbox.c.created_at),
-            query.where(outbox.c.consumer.in_(consumers), outbox.c.due_at.is_not(None), outbox.c.due_at <= now),
-            query.where(outbox.c.consumer.in_(consumers), outbox.c.lane.is_not(None)),
-            query.where(outbox.c.line.is_not(None), outbox.c.due_at.is_(None)),
-        )
-    ).all()
+    return connection.execute(select(*columns(outbox, _DESCRIBED)).where(outbox.c.message_id == id, *plain)).all()
 
 
 def cancel(tables: Tables, connection: Connection, copies: Sequence[Record[Any]], now: datetime) -> set[str] | None:
@@ -82,10 +73,7 @@ def _note(
     tables: Tables, connection: Connection, table: Table, where: ColumnElement[bool], reason: str, now: datetime
 ) -> None:
     """Add them to their senders' histories, where those keep one. Their bodies stay in the server."""
-    history, last = tables.history, tables.history.alias("last")
-    # With `=`, the planner may walk the whole table backwards by its key.
-    of_sender = select(last.c.status).where(last.c.subject >= table.c.sender, last.c.subject <= table.c.sender)
-    status = of_sender.order_by(last.c.subject.desc(), last.c.seq.desc()).limit(1).scalar_subquery()
+    history, status = tables.history, last_status(tables, table.c.sender)
     given = {"role": "withdrawal", "outcome": "discarded", "status": "compensating", "reason": reason}
     given |= {"sent": "[]"}
     values = [literal(value, history.c[name].type) for name, value in (given | {"recorded_at": now}).items()]

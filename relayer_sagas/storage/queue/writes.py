@@ -7,13 +7,14 @@ from typing import Any
 
 from sqlalchemy import BindParameter, Connection, Executable, bindparam, delete, exists, insert, or_, select, update
 
+from relayer_sagas.messages.encryption import Cipher
 from relayer_sagas.storage.queue import leftovers, order_groups
 from relayer_sagas.storage.records import LaneRule, QueuedMessage, WriteSet, lane_of
 from relayer_sagas.storage.state import children
 from relayer_sagas.storage.tables import Tables
 
 
-def write(tables: Tables, connection: Connection, work: WriteSet, now: datetime) -> None:
+def write(tables: Tables, connection: Connection, work: WriteSet, cipher: Cipher, now: datetime) -> None:
     steps = _steps(tables)
     has_leftovers, has_timers, has_held, has_parents = _look(steps["look"], connection, work)
     if has_leftovers:
@@ -30,10 +31,10 @@ def write(tables: Tables, connection: Connection, work: WriteSet, now: datetime)
     if has_held:
         connection.execute(steps["wake"], [{"of_saga": saga_id, "now": now} for saga_id in work.changed])
     if work.history:
-        connection.execute(steps["record"], [entry.values() for entry in work.history])
+        connection.execute(steps["record"], [entry.values(cipher) for entry in work.history])
     if work.sends:
         rows = [
-            row.values()
+            row.values(cipher)
             | {"created_at": now, "due_at": None if is_parked or row.lane else _due_at(row, now)}
             | {"lane": row.lane, "ready_at": now if row.lane else None}
             for row, is_parked in with_parking(work.sends)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, and_, exists, func, or_, select
+from sqlalchemy import ColumnElement, Connection, Text, and_, exists, func, or_, select
 from sqlalchemy import Row as Record
 
 from relayer_sagas.storage.dialect import Dialect
@@ -14,6 +14,7 @@ from relayer_sagas.storage.reports.queues import ERROR_CHARACTERS
 from relayer_sagas.storage.sql import columns
 from relayer_sagas.storage.tables import Tables
 
+_CAUSE = ("consumer", "type", "error_type")
 _LISTED = (
     "seq",
     "consumer",
@@ -37,6 +38,7 @@ def matching(
     dialect: Dialect,
     *,
     ids: Collection[int] | None,
+    error: str | None,
     containing: str | None,
     failed_before: datetime | None,
     key: str | None,
@@ -48,8 +50,12 @@ def matching(
         where.append(table.c.seq.in_(ids))
     if key is not None:
         where.append(or_(table.c.key == key, table.c.correlation_id == key))
+    if error is not None:
+        where.append(_summary(tables, dialect) == error)
     if containing is not None:
-        where.append(dialect.contains(table.c.error, containing))
+        # In a traceback, a number would match the numbers of its lines.
+        searched = _summary(tables, dialect) if containing.strip().isdigit() else table.c.error
+        where.append(dialect.contains(searched, containing))
     if failed_before is not None:
         where.append(table.c.failed_at <= failed_before)
     return where
@@ -76,8 +82,30 @@ def page(tables: Tables, connection: Connection, where: Conditions, after: int, 
 def groups(tables: Tables, connection: Connection, where: Conditions, limit: int) -> list[Record[Any]]:
     """By consumer, message type and error class, largest first."""
     table = tables.dead_letters
-    cause = columns(table, ("consumer", "type", "error_type"))
+    cause = columns(table, _CAUSE)
     size = func.count().label("size")
     times = (func.min(table.c.failed_at).label("first"), func.max(table.c.failed_at).label("last"))
-    query = select(*cause, size, *times, func.max(table.c.seq).label("example")).where(*where).group_by(*cause)
+    query = select(*cause, size, *times).where(*where).group_by(*cause)
     return list(connection.execute(query.order_by(size.desc(), *cause).limit(limit)))
+
+
+def commonest_errors(
+    tables: Tables, dialect: Dialect, connection: Connection, where: Conditions, group: Any, limit: int
+) -> list[Record[Any]]:
+    """Of one of `groups`: each `error`, its `size`, and its latest letter as an `example`."""
+    table = tables.dead_letters
+    own = (table.c[name] == getattr(group, name) for name in _CAUSE)
+    letters = select(table.c.seq, _summary(tables, dialect).label("error")).where(*where, *own).subquery()
+    size, example = func.count().label("size"), func.max(letters.c.seq).label("example")
+    query = select(letters.c.error, size, example).group_by(letters.c.error)
+    return list(connection.execute(query.order_by(size.desc(), example.desc()).limit(limit)))
+
+
+def has_any(tables: Tables, connection: Connection, column: str, value: str) -> bool:
+    return connection.execute(select(exists().where(tables.dead_letters.c[column] == value))).scalar_one()
+
+
+def _summary(tables: Tables, dialect: Dialect) -> ColumnElement[str]:
+    """The error without its traceback."""
+    start = func.substr(tables.dead_letters.c.error, 1, ERROR_CHARACTERS, type_=Text)
+    return func.substr(start, 1, dialect.position(start + "\n\n", "\n\n") - 1, type_=Text)

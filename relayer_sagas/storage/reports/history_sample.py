@@ -29,6 +29,10 @@ class Sample:
     is_whole: bool
 
 
+def leaves_undone(trail: tuple[Mark, ...]) -> bool:
+    return any(mark.role == "compensation" and mark.outcome == "discarded" for mark in trail)
+
+
 def of_kind(tables: Tables, connection: Connection, name: str, sagas: int) -> Sample:
     """At most that many sagas: all if there are no more, else the most recently active first."""
     history, rows = tables.history, sagas * ENTRIES_A_SAGA
@@ -51,6 +55,8 @@ def of_sagas(tables: Tables, connection: Connection, saga_ids: list[str], rows: 
     """Those sagas' entries, up to `rows` in all. The reads grow, so that very long histories end it early."""
     history = tables.history
     described = select(*history.c["subject", "type", "role", "outcome", "status", "sent", "step"])
+    # What leaves a saga where it is.
+    described = described.where(history.c.role != "discard", history.c.type.not_in(("relayer.edit", "relayer.fire")))
     trails: dict[str, list[Mark]] = {}
     start, size, characters = 0, 4, rows * _SENT_CHARACTERS_AN_ENTRY
     while start < len(saga_ids) and rows >= 0 and characters > 0:

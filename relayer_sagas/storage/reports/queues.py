@@ -1,6 +1,5 @@
 """Looking at the outbox from outside: how much waits, and what has to do with one saga."""
 
-import json
 from collections.abc import Collection, Iterator
 from datetime import datetime
 from typing import Any
@@ -9,6 +8,7 @@ from sqlalchemy import ColumnElement, Connection, Table, and_, case, func, or_, 
 from sqlalchemy import Row as Record
 
 from relayer_sagas.storage.records import QueuedMessage, read_addressed
+from relayer_sagas.storage.reports.related import Where
 from relayer_sagas.storage.sql import columns
 from relayer_sagas.storage.tables import ADDRESSED_COLUMNS, Tables
 
@@ -16,7 +16,7 @@ ERROR_CHARACTERS = 2100  # enough for the summary with which a stored error begi
 STREAMED = {"yield_per": 64}  # few, since each body may be megabytes
 
 _DESCRIBED = ("seq", "consumer", "type", "message_id", "subject", "timeout", "undo", "attempts", "created_at")
-_TRACED = (*_DESCRIBED, "step", "sender", "link", "correlation_id", "causation_id", "tenant")
+_TRACED = (*_DESCRIBED, "step", "sender", "link", "correlation_id", "causation_id", "tenant", "source")
 
 
 def count_by_consumer(tables: Tables, connection: Connection, now: datetime) -> list[Record[Any]]:
@@ -25,10 +25,11 @@ def count_by_consumer(tables: Tables, connection: Connection, now: datetime) -> 
     is_free = outbox.c.held_since.is_(None)
     due_at = _due_at(outbox)
     is_due, is_later = and_(is_free, due_at <= now), and_(is_free, due_at > now)
+    has_failed = or_(outbox.c.attempts > 0, outbox.c.last_error.is_not(None))
     kinds = {
         "due": is_due,
-        "scheduled": and_(is_later, outbox.c.attempts == 0),
-        "retrying": and_(is_later, outbox.c.attempts > 0),
+        "scheduled": and_(is_later, ~has_failed),
+        "retrying": and_(is_later, has_failed),
         "held": outbox.c.held_since.is_not(None),
         "behind": and_(is_free, due_at.is_(None)),
     }
@@ -60,6 +61,17 @@ def oldest_due(tables: Tables, connection: Connection, consumer: str, now: datet
     return min(filter(None, found), default=None)
 
 
+def recent_error(
+    tables: Tables, connection: Connection, consumer: str, start: str, now: datetime, until: datetime
+) -> str | None:
+    """Of a row that falls due between these moments, if one's last error has this start."""
+    outbox = tables.outbox
+    soon = (outbox.c.consumer == consumer, outbox.c.due_at > now, outbox.c.due_at <= until)
+    query = select(outbox.c.last_error).where(*soon, outbox.c.last_error.startswith(start))
+    error: str | None = connection.scalar(query.limit(1))
+    return error
+
+
 def timers_of(tables: Tables, connection: Connection, saga_id: str, limit: int) -> list[Record[Any]]:
     """Only the current ones: a timer that was claimed as it was cancelled stays in the outbox a little longer."""
     outbox, timeouts = tables.outbox, tables.timeouts
@@ -68,25 +80,16 @@ def timers_of(tables: Tables, connection: Connection, saga_id: str, limit: int) 
     return list(connection.execute(select(*_queued(outbox)).where(*where).order_by(outbox.c.due_at).limit(limit)))
 
 
-def queued_about(tables: Tables, connection: Connection, saga_id: str, key: str, limit: int) -> list[Record[Any]]:
-    """Rows, other than timers, that are for the saga, carry its key, or were caused by a message that it saw."""
+def queued_where(tables: Tables, connection: Connection, where: Where, limit: int) -> list[Record[Any]]:
     outbox = tables.outbox
-    query = select(*_queued(outbox)).where(outbox.c.timeout.is_(None), _about(tables, outbox, saga_id, key))
+    query = select(*_queued(outbox)).where(where(outbox), outbox.c.timeout.is_(None))
     return list(connection.execute(query.order_by(_unindexed(outbox.c.seq)).limit(limit)))
 
 
-def dead_about(tables: Tables, connection: Connection, saga_id: str, key: str, limit: int) -> list[Record[Any]]:
+def dead_where(tables: Tables, connection: Connection, where: Where, limit: int) -> list[Record[Any]]:
     dead = tables.dead_letters
     query = select(*columns(dead, _TRACED), func.substr(dead.c.error, 1, ERROR_CHARACTERS).label("error"))
-    query = query.where(_about(tables, dead, saga_id, key))
-    return list(connection.execute(query.order_by(_unindexed(dead.c.seq)).limit(limit)))
-
-
-def sent_by(tables: Tables, connection: Connection, saga_id: str, causes: Collection[str]) -> set[str]:
-    """The ids of what the saga sent as it handled these messages."""
-    history = tables.history
-    query = select(history.c.sent).where(history.c.subject == saga_id, history.c.message_id.in_(causes))
-    return {id for sent in connection.scalars(query) for id, _ in json.loads(sent)}
+    return list(connection.execute(query.where(where(dead)).order_by(_unindexed(dead.c.seq)).limit(limit)))
 
 
 def still_needed(tables: Tables, connection: Connection, saga_ids: Collection[str], keys: Collection[str]) -> Any:
@@ -128,17 +131,10 @@ def _due_at(outbox: Table) -> ColumnElement[datetime]:
 
 
 def _queued(outbox: Table) -> list[ColumnElement[Any]]:
-    named = columns(outbox, (*_TRACED, "held_since", "claimed_until", "deferred_since"))
+    named = columns(outbox, (*_TRACED, "held_since", "claim", "claimed_until", "deferred_since"))
     return [*named, _due_at(outbox).label("due_at"), outbox.c.last_error.label("error")]
 
 
-def _about(tables: Tables, table: Table, saga_id: str, key: str) -> ColumnElement[bool]:
-    history = tables.history
-    seen = select(history.c.message_id).where(history.c.subject == saga_id)
-    is_traced = or_(table.c.correlation_id == key, table.c.sender == saga_id, table.c.causation_id.in_(seen))
-    return or_(table.c.subject == saga_id, and_(table.c.timeout.is_(None), table.c.undo.is_(None), is_traced))
-
-
 def _unindexed(column: ColumnElement[int]) -> ColumnElement[int]:
-    """Few rows match, so one pass over the table beats walking its key in the hope of filling the limit early."""
+    """Few rows match, so sorting them beats walking the table's key in the hope of filling the limit early."""
     return column + 0

@@ -38,6 +38,14 @@ class Selection:
         bound = [literal(value, column.type) for column, value in zip(key, identity, strict=True)]
         return self._where(tuple_(*key) > tuple_(*bound))
 
+    def at_step(self, step: str) -> "Selection":
+        """Of flows."""
+        flows = self._flows
+        if flows.local_table is self.mapper.local_table:
+            return self._where(flows.columns["saga_step"] == step)
+        at_step = select(*flows.primary_key).select_from(flows).where(flows.columns["saga_step"] == step)
+        return self._where(tuple_(*self.mapper.primary_key).in_(at_step.correlate(None)))
+
     def count_by_status(self, connection: Connection, statuses: Sequence[str]) -> list[int]:
         # One pass with a counter for each: SQLite would sort the whole table to group it.
         counts = [func.count().filter(self.mapper.columns["saga_status"] == status) for status in statuses]
@@ -55,6 +63,11 @@ class Selection:
         """Of the flows that stand at one."""
         step = self._flows.columns["saga_step"]
         query = self._ordered(step, *self.mapper.primary_key).select_from(self._flows).where(step.is_not(None))
+        return [(tuple(record[1:]), record[0]) for record in connection.execute(query)]
+
+    def changes(self, connection: Connection) -> list[tuple[Identity, datetime]]:
+        """When each last changed."""
+        query = self._ordered(self.mapper.columns["saga_updated_at"], *self.mapper.primary_key)
         return [(tuple(record[1:]), record[0]) for record in connection.execute(query)]
 
     def identities(self, connection: Connection, limit: int, *, lock: bool = False) -> list[Identity]:
@@ -114,6 +127,16 @@ def newest_entries(tables: Tables, connection: Connection, saga_id: str, before:
     return [
         read_entry(record._mapping) for record in connection.execute(query.order_by(table.c.seq.desc()).limit(limit))
     ]
+
+
+def about_rejection(tables: Tables, connection: Connection, saga_id: str) -> tuple[str | None, list[str]]:
+    """Its reason, if history has it, and the type or step of each undoing that was discarded."""
+    table = tables.history
+    own = (table.c.subject == saga_id, table.c.status.in_(("compensating", "rejected")))
+    giving = select(table.c.reason).where(*own, table.c.role.not_in(("repair", "discard")), table.c.reason.is_not(None))
+    is_skipped = table.c.role.in_(("compensation", "rejection")) & (table.c.outcome == "discarded")
+    skipped = select(func.coalesce(table.c.step, table.c.type)).where(*own, is_skipped).order_by(table.c.seq + 0)
+    return connection.scalar(giving.limit(1)), list(connection.scalars(skipped))
 
 
 def read_entries(

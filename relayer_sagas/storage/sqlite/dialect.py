@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sqlalchemy import URL, ColumnElement, Connection, Engine, func
+from sqlalchemy import URL, ColumnElement, Connection, Engine, Integer, func
 from sqlalchemy import text as sql_text
 from sqlalchemy.orm import Mapper, Session
 
@@ -98,6 +98,9 @@ class SqliteDialect(UpsertingDialect):
             return func.instr(column, text) > 0
         # Over twice as fast as instr(), and unlike LIKE it minds case.
         return column.bool_op("GLOB")("*" + re.sub(r"[*?\[]", r"[\g<0>]", text) + "*")
+
+    def position(self, column: ColumnElement[str], text: str) -> ColumnElement[int]:
+        return func.instr(column, text, type_=Integer)
 
     def _claim(self, slot: Transactions, request: ClaimRequest) -> Claimed:
         if request.skip:

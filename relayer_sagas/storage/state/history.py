@@ -1,14 +1,58 @@
-"""Reading a saga's history. A `WriteSet` adds to it."""
+"""A saga's history. Most entries are added by a `WriteSet`."""
 
-from collections.abc import Collection
+import json
+from collections.abc import Collection, Sequence
+from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, and_, or_, select
+from sqlalchemy import ColumnElement, Connection, ScalarSelect, and_, bindparam, insert, literal, or_, select
 
-from relayer_sagas.storage.records import Entry, read_entry
+from relayer_sagas.messages.encryption import EMPTY, Cipher
+from relayer_sagas.storage.records import Entry, QueuedMessage, envelope_values, read_entry
 from relayer_sagas.storage.tables import Tables
 
 LAST_SEQUENCE = 2**63 - 1
+
+
+def add(tables: Tables, connection: Connection, entries: Sequence[Entry], cipher: Cipher) -> None:
+    if entries:
+        connection.execute(insert(tables.history), [entry.values(cipher) for entry in entries])
+
+
+def note_discards(
+    tables: Tables,
+    connection: Connection,
+    notes: Sequence[tuple[str, QueuedMessage, str]],
+    by: str | None,
+    now: datetime,
+) -> None:
+    """For each saga, row and reason, if that saga keeps a history."""
+    if not notes:
+        return
+    history = tables.history
+    shared = {"role": "discard", "outcome": "discarded", "sent": "[]", "recorded_at": now, "body": EMPTY}
+    shared["headers"] = None if by is None else json.dumps({"by": by})
+    given = [
+        envelope_values(row.envelope, row.consumer, Cipher())
+        | shared
+        | {"subject": saga_id, "sender": row.sender, "reason": reason}
+        for saga_id, row, reason in notes
+    ]
+    values = {name: bindparam(f"of_{name}", type_=history.c[name].type) for name in given[0]}
+    status = last_status(tables, values["subject"])
+    noting = insert(history).from_select(
+        [*values, "status"], select(*values.values(), status).where(status.is_not(None))
+    )
+    connection.execute(noting, [{f"of_{name}": value for name, value in each.items()} for each in given])
+
+
+def last_status(tables: Tables, saga_id: ColumnElement[str]) -> ScalarSelect[str]:
+    """Null for a saga with no history. A discard's entry is written without the saga's lock, so it may be behind."""
+    last = tables.history.alias()
+    # With `=`, the planner may walk the whole table backwards by its key.
+    own = select(last.c.status).where(last.c.subject >= saga_id, last.c.subject <= saga_id)
+    own = own.where(last.c.role != literal("discard")).correlate_except(last)
+    return own.order_by(last.c.subject.desc(), last.c.seq.desc()).limit(1).scalar_subquery()
 
 
 def entries(tables: Tables, connection: Connection, saga_id: str, roles: Collection[str]) -> list[Entry]:
@@ -32,7 +76,8 @@ def origin(tables: Tables, connection: Connection, saga_id: str) -> Any:
     """The `sender`, `correlation_id` and `tenant` of the saga's first message; None if it has no history."""
     history = tables.history
     query = select(history.c.subject, history.c.sender, history.c.correlation_id, history.c.tenant)
-    query = query.where(history.c.subject >= saga_id).order_by(history.c.subject, history.c.seq)
+    is_message = or_(history.c.subject != saga_id, history.c.role.not_in(("repair", "outside", "discard")))
+    query = query.where(history.c.subject >= saga_id, is_message).order_by(history.c.subject, history.c.seq)
     record = connection.execute(query.limit(1)).first()
     return record if record and record.subject == saga_id else None
 

@@ -4,9 +4,22 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Executable, bindparam, inspect, literal_column, select, tuple_
-from sqlalchemy.orm import Mapper, Session
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Executable,
+    Text,
+    bindparam,
+    cast,
+    inspect,
+    literal_column,
+    select,
+    tuple_,
+)
+from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.orm import Mapper, Session, defer
 
+from relayer_sagas.base.errors import RelayerError
 from relayer_sagas.storage.records import Identity
 
 _REFRESH = {"populate_existing": True}
@@ -16,6 +29,40 @@ def load(session: Session, mapper: Mapper[Any], identity: Identity, *, refresh: 
     # Session.get() builds its statement anew each time, which costs about as much as running it.
     result = session.execute(_load(mapper), key_values(identity), execution_options=_REFRESH if refresh else {})
     return result.unique().scalar_one_or_none()
+
+
+def load_readable(session: Session, mapper: Mapper[Any], identity: Identity) -> tuple[Any, dict[str, str | None]]:
+    """As `load`, but a column whose type refuses its stored value is left unloaded, and returned beside it as text."""
+    try:
+        return load(session, mapper, identity, refresh=True), {}
+    except (SQLAlchemyError, RelayerError):
+        raise
+    except Exception:
+        unreadable = read_columns(session.connection(bind_arguments={"mapper": mapper}), mapper, identity)[1]
+        if not unreadable:
+            raise
+    query = select(mapper).where(*is_identified(mapper))
+    query = query.options(*(defer(getattr(mapper.class_, name)) for name in unreadable))
+    return session.execute(query, key_values(identity)).unique().scalar_one_or_none(), unreadable
+
+
+def read_columns(
+    connection: Connection, mapper: Mapper[Any], identity: Identity
+) -> tuple[dict[str, Any], dict[str, str | None]]:
+    """One at a time, by attribute: the values that can be read, and the others as text."""
+    values, unreadable = {}, {}
+    for attribute in (each for each in mapper.column_attrs if not each.deferred):
+        column = attribute.columns[0]
+        of_row = select(column).select_from(mapper.persist_selectable).where(*is_identified(mapper))
+        try:
+            values[attribute.key] = connection.scalar(of_row, key_values(identity))
+        except (SQLAlchemyError, RelayerError):
+            raise
+        except Exception:
+            unreadable[attribute.key] = connection.scalar(
+                of_row.with_only_columns(cast(column, Text)), key_values(identity)
+            )
+    return values, unreadable
 
 
 def load_many(session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> Sequence[Any]:

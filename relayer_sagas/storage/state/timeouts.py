@@ -14,6 +14,16 @@ def is_current(tables: Tables, connection: Connection, row: QueuedMessage) -> bo
     return bool(connection.scalar(current) == row.envelope.id)
 
 
+def bring_forward(tables: Tables, connection: Connection, seq: int, now: datetime) -> bool:
+    """Make a timer or a sleep due, unless it is already, or is in use."""
+    outbox = tables.outbox
+    early = select(outbox.c.seq).where(outbox.c.seq == seq, outbox.c.due_at > now, outbox.c.claim.is_(None))
+    if connection.scalar(early.with_for_update(skip_locked=True)) is None:
+        return False
+    connection.execute(update(outbox).where(outbox.c.seq == seq).values(due_at=now))
+    return True
+
+
 def put_off(tables: Tables, connection: Connection, saga_id: str, name: str, until: datetime) -> None:
     outbox = tables.outbox
     is_early = func.coalesce(outbox.c.due_at, outbox.c.ready_at) < until

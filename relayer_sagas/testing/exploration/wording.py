@@ -6,6 +6,7 @@ from typing import Any
 
 from relayer_sagas.base.errors import RelayerError
 from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.base.text import visible
 from relayer_sagas.delivery.failure.text import summary
 from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.messages.envelope import Envelope
@@ -55,7 +56,7 @@ class Step:
 def shown(value: object) -> str:
     """On one line, and with nothing that could steer a terminal."""
     text = _cut(value, 3 * _LONGEST) if isinstance(value, str) else _cut(repr(value), _LONGEST)
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return visible(text)
 
 
 def _cut(text: str, length: int) -> str:
