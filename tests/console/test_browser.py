@@ -14,10 +14,15 @@ from examples.checkout.messages import OrderPlaced
 from examples.checkout.models import CheckoutState, Order, Product
 from examples.checkout.provider import Card, Provider
 from examples.checkout.shop import create_app
+from relayer_sagas.operations import Operations
 from tests.console.desk import MARKUP, Opened
+from tests.operations.invoices import Happened, Invoicing
+from tests.operations.shop import Event, Shop
 from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.timeout(300)
+
+REFUSAL = re.compile(r"responded with a status of 40[049]")  # which Chromium logs for a form that comes back
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +39,7 @@ def visit(browser, processes):
     complaints, requested, homes = [], [], []
     with closing(browser.new_context()) as context:
         page = context.new_page()
-        page.on("console", lambda entry: complaints.append(entry.text))
+        page.on("console", lambda entry: REFUSAL.search(entry.text) or complaints.append(entry.text))
         page.on("dialog", lambda dialog: complaints.append(dialog.message))
         page.on("request", lambda request: requested.append(request.url))
 
@@ -150,3 +155,113 @@ def test_pages_are_legible_in_light_and_dark_fit_a_phone_and_show_markup_as_text
             backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
             assert page.evaluate(LOWEST_CONTRAST) >= 4.5, (address, scheme)
         assert len(backgrounds) == 2
+
+
+def billing_shop(url):
+    shop = Shop(url)
+    shop.app.consumer("invoices").saga(Invoicing()).build()
+    return shop
+
+
+@pytest.fixture(params=[1280, 390], ids=["desktop", "phone"])
+def billing(request, sqlite_url, visit, tmp_path):
+    """A shop whose `page` is open, and whose `look(name)` checks that it fits and leaves a screenshot."""
+    shop = billing_shop(sqlite_url)
+    with closing(shop.app):
+        shop.app.create_tables()
+        (tmp_path / "shop.py").write_text(
+            f"from {__name__} import billing_shop\napp = billing_shop({sqlite_url!r}).app"
+        )
+        shop.page = page = visit("shop:app")[0]
+        page.set_viewport_size({"width": request.param, "height": 800})
+
+        def look(name):
+            page.screenshot(path=tmp_path / f"{name}.png", full_page=True)
+            assert page.evaluate("document.documentElement.scrollWidth") == request.param, name
+            assert page.evaluate(LOWEST_CONTRAST) >= 4.5, name
+
+        shop.home, shop.look = page.url, look
+        yield shop
+
+
+def click_twice(page, button):
+    """The second click comes before the first is answered, so the browser shows only the second answer."""
+    held = []
+
+    def hold(route):
+        if route.request.method == "POST" and not held:
+            held.append(route.fetch(max_redirects=0))  # the server acts on it, and the page never hears
+            route.abort("aborted")
+        else:
+            route.continue_()
+
+    page.route("**/*", hold)
+    with page.expect_event("requestfailed"):
+        button.click(no_wait_after=True)
+    page.unroute("**/*")
+    with page.expect_navigation():
+        button.click()
+
+
+REPAIRS = {
+    "edit": ("Edit…", "Save the changes", "Edited."),
+    "fire": ("Fire reminder now", "Fire it now", "Fired."),
+    "complete": ("Complete…", "Complete this saga", "Completed."),
+    "reject": ("Reject…", "Reject this saga", "Rejected."),
+    "erase": ("Erase…", "Erase this saga", "The saga is erased."),
+}
+
+
+def test_each_repair_survives_a_stale_form_a_double_click_and_the_back_button(billing):
+    page, operations = billing.page, Operations(billing.app)
+    for key, (verb, (link, label, said)) in enumerate(REPAIRS.items()):
+        billing.run(Happened(key))
+        page.goto(f"{billing.home}saga?name=invoices&key={key}")
+        page.get_by_role("link", name=link).click()
+        button = page.get_by_role("button", name=label)
+
+        def fill(verb=verb):
+            if verb == "edit":
+                page.get_by_label("total").fill("19.90")
+            page.get_by_role("checkbox").check() if verb == "erase" else page.get_by_label("Reason").fill("ticket 12")
+
+        fill()
+        operations.edit("invoices", key, {"note": "moved on"}, "meanwhile")
+        button.click()
+        expect(page.get_by_role("alert")).to_contain_text("The saga moved on")
+        billing.look(f"{verb}-stale")
+
+        page.goto(page.url)
+        fill()
+        click_twice(page, button)
+        expect(page.get_by_role("status")).to_contain_text(said)
+        billing.look(f"{verb}-done")
+        entries = billing.count("relayer_history")
+        assert verb == "erase" or len(operations.saga("invoices", key).history) == 3
+
+        page.go_back()
+        assert billing.count("relayer_history") == entries
+        if verb in ("complete", "reject"):
+            expect(page.get_by_role("heading", level=1)).to_have_text(f"Nothing to {verb}")
+        elif verb == "edit":
+            expect(page.get_by_role("main")).to_contain_text("Version 3")
+
+
+def test_dead_letters_survive_a_double_click_and_a_diagram_shows_whole(billing):
+    page = billing.page
+    billing.broken.add("provider")
+    billing.run(*(Event(key, "charge") for key in range(3)), Event(0, "reject"), Event(1, "wait"), tenant="acme")
+    page.goto(f"{billing.home}dead-letters")
+    billing.look("dead-letters")
+    for link, label, said in [
+        ("Replay 3…", "Replay 2", "2 dead letters replayed"),
+        ("Discard…", "Discard 1", "1 dead"),
+    ]:
+        page.get_by_role("link", name=link).first.click()
+        billing.look(label)
+        click_twice(page, page.get_by_role("button", name=label))
+        expect(page.get_by_role("status")).to_contain_text(said)
+    page.goto(f"{billing.home}diagram?name=orders")
+    billing.look("diagram")
+    box = page.get_by_role("img", name="The process of orders").bounding_box()
+    assert 0 <= box["x"] < box["x"] + box["width"] <= page.viewport_size["width"]

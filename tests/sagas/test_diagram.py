@@ -183,6 +183,16 @@ def test_with_no_history_the_declaration_stands_unchallenged(shop):
     assert graph.basis == "As declared; there is no history yet."
 
 
+@pytest.mark.parametrize("declaration", [PROCESS, None], ids=["declared", "observed"])
+def test_where_sagas_stand_is_exact_however_small_the_sample(shop, declaration):
+    orders = {key: [Placed, Checked] for key in range(1, 6)} | {6: [Placed], 7: [Placed, Failed]}
+    app = shop(declaration, orders | {key: [Placed, Checked, Paid] for key in range(20, 24)})
+    graph = app.sagas.diagram(Order, sample=2)
+    assert graph.is_sample
+    assert resting(graph) == resting(app.sagas.diagram(Order))
+    assert sorted(resting(graph).values()) == [1, 1, 4, 5]
+
+
 def test_a_sample_takes_the_most_recently_active_sagas_whole_and_says_so(shop):
     app = shop(PROCESS, {1: [Placed], 2: [Placed], 3: [Placed, Checked, Paid], 4: [Placed, Checked, Paid]})
     graph = app.sagas.diagram(Order, sample=2)

@@ -296,6 +296,24 @@ def test_contains_takes_its_text_literally(store, wanted, found):
         assert sorted(connection.scalars(select(id).where(store.dialect.contains(id, wanted)))) == found
 
 
+def test_position_counts_characters_and_tells_case(store):
+    store.write(sends=[row(id) for id in ("é😀Ab", "ab")])
+    outbox = store.tables.outbox.c
+    with store.slot.transaction(write=False) as connection:
+        query = select(store.dialect.position(outbox.message_id, "Ab")).order_by(outbox.seq)
+        assert connection.scalars(query).all() == [3, 0]
+
+
+def test_joined_keeps_the_order_of_each_rows_own_list_however_long(store):
+    ids = [f"message-{number * 7 % 300:03}" for number in range(300)]
+    store.write(sends=[row(id, consumer="ab"[index % 2]) for index, id in enumerate(ids)])
+    outer, inner = store.tables.outbox.alias(), store.tables.outbox
+    rows = select(inner).where(inner.c.consumer == outer.c.consumer).order_by(inner.c.seq).correlate(outer)
+    query = select(store.dialect.joined(inner.c.message_id, rows)).where(outer.c.message_id.in_(ids[:2]))
+    with store.slot.transaction(write=False) as connection:
+        assert connection.scalars(query.order_by(outer.c.seq)).all() == [",".join(ids[0::2]), ",".join(ids[1::2])]
+
+
 @pytest.mark.direct_connection
 def test_a_listener_hears_what_was_notified_if_the_dialect_says_it_can(store):
     heard = []

@@ -273,6 +273,9 @@ class AsyncApp(_Conveniences, _Blocking):
         self.sagas = _Blocking(real.sagas, loop)
         self.dead_letters = _Blocking(real.dead_letters, loop)
 
+    def blocking(self, real):
+        return _Blocking(real, self._loop)
+
     def consumer(self, name):
         return _Builder(self.real.consumer(name), self._loop)
 

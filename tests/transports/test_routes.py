@@ -7,6 +7,7 @@ from contextlib import closing
 from datetime import timedelta
 
 import pytest
+from cryptography.fernet import Fernet
 from sqlalchemy.orm import Session
 
 from relayer_sagas import ConfigurationError, Envelope, EnvelopeHook, HookFailure, Relayer, Saga
@@ -72,6 +73,15 @@ def test_run_until_idle_publishes_in_order_for_each_key(drive, rig):
     seen = published(queue, 9)
     for order in range(3):
         assert [kind for kind, key in seen if key == order] == ["reserve", "cancel", "reserve"]
+
+
+def test_a_body_that_is_stored_encrypted_is_published_in_clear_by_a_worker_with_the_key(drive, rig):
+    queue, key = run(declared(rig)), Fernet.generate_key()
+    app = routed(drive, queue, drive.app(encryption_keys=[key]))
+    drive.send(app, Reserve(7))
+    assert [b"order_id" in row.body for row in drive.outbox()] == [False]
+    drive.call(app.run_until_idle())
+    assert published(queue, 1) == [("reserve", 7)]
 
 
 def test_the_kafka_key_is_the_sagas_key(drive_postgres, kafka):

@@ -47,7 +47,7 @@ def write(tables: Tables, connection: Connection, work: WriteSet, cipher: Cipher
 
 def _look(query: Executable, connection: Connection, work: WriteSet) -> Sequence[bool]:
     """At a saga's start and end, one look saves several statements that would mostly change nothing."""
-    if not (work.started or work.ended):
+    if not (work.started or work.ended or work.endings):
         return False, False, bool(work.changed), False
     values = {"started": work.started, "ended": work.ended, "changed": work.changed}
     return connection.execute(query, values | {"endings": [each.saga_id for each in work.endings]}).one()

@@ -1,5 +1,6 @@
 """The statements that erase a saga from the library's tables."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -88,6 +89,18 @@ def blank_reasons(dialect: Dialect, connection: Connection, saga_ids: Sequence[s
             tables.progress.c.subject.in_(some), quotes(tables.progress.c.rejection)
         )
         connection.execute(rejections.values(rejection=_NO_REASON))
+        for table in (tables.outbox, tables.dead_letters):
+            _blank_undo_reasons(connection, table, some, quoting)
+
+
+def _blank_undo_reasons(connection: Connection, table: Table, saga_ids: Sequence[str], quoting: str) -> None:
+    query = select(table.c.seq, table.c.undo).where(table.c.subject.in_(saga_ids), table.c.undo.is_not(None))
+    for seq, undo in connection.execute(query).all():
+        if quoting in (cursor := json.loads(undo))["reason"]:
+            values: dict[str, Any] = {"undo": json.dumps(cursor | {"reason": _NO_REASON})}
+            if cursor["entry"] is None:  # the last step's message holds only the reason
+                values["body"] = json.dumps({"reason": _NO_REASON}).encode()
+            connection.execute(update(table).where(table.c.seq == seq).values(values))
 
 
 def children_of(tables: Tables, connection: Connection, saga_id: str) -> list[str]:

@@ -80,7 +80,7 @@ def started_by(tables: Tables, connection: Connection, saga_id: str, limit: int)
     if not found:
         begun = _begun_by(tables, literal(saga_id)).subquery()
         others = select(begun.c.member, last_status(tables, begun.c.member)).limit(limit)
-        found = dict(connection.execute(others).tuples().all())
+        found = {each[0]: each[1] for each in connection.execute(others)}
     return sorted(found.items(), key=lambda pair: pair[1] in ("completed", "rejected"))
 
 
