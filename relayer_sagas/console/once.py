@@ -39,11 +39,11 @@ async def once(exchange: Exchange, form: Fields, act: Callable[[], Awaitable[Seq
             await sleep(0.1)
         counts = None
         try:
-            counts = await act()
+            return (counts := await act())
         finally:
             with suppress(DatabaseUnavailableError):
                 await exchange.run(_end, database, id, counts)
-    return counts
+    raise AssertionError("A shielded scope swallows no cancellation.")
 
 
 def _begin(database: Database, id: str) -> Any:

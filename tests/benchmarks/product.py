@@ -5,6 +5,7 @@ import itertools
 import threading
 import time
 
+from cryptography.fernet import Fernet
 from sqlalchemy.orm import Session
 
 from relayer_sagas import AsyncRelayer, Outcome, Relayer
@@ -24,7 +25,7 @@ def every(count, act):
 
 
 def run_threads(run, application, args):
-    app, done = Relayer(run.url), threading.Event()
+    app, done = Relayer(run.url, **args.options), threading.Event()
     settle = every(args.sagas * STEPS, done.set)
     application.consumer(app, application.Steps).batch(args.batch).settle(settle).build()
     run.start()
@@ -35,7 +36,7 @@ def run_threads(run, application, args):
 
 
 async def run_tasks(run, application, args):
-    app, done = AsyncRelayer(run.url.set(drivername=f"postgresql+{args.mode}")), asyncio.Event()
+    app, done = AsyncRelayer(run.url.set(drivername=f"postgresql+{args.mode}"), **args.options), asyncio.Event()
     settle = every(args.sagas * STEPS, done.set)
     application.consumer(app, application.AsyncSteps).batch(args.batch).settle(settle).build()
     run.start()
@@ -46,7 +47,7 @@ async def run_tasks(run, application, args):
 
 
 def time_one_by_one(run, application, args):
-    app, ended, ends, sends = Relayer(run.url), threading.Semaphore(0), [], []
+    app, ended, ends, sends = Relayer(run.url, **args.options), threading.Semaphore(0), [], []
     settle = every(STEPS, lambda: (ends.append(time.perf_counter()), ended.release()))
     application.consumer(app, application.Steps).settle(settle).build()
     with app.worker(args.concurrency):
@@ -67,9 +68,11 @@ def main():
     parser.add_argument("--latency", action="store_true", help="time single sagas on an idle worker")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--ballast", type=int, default=0, help="future timers, inbox rows and tombstones, of each")
+    parser.add_argument("--encrypted", action="store_true")
     args = parser.parse_args()
+    args.options = {"encryption_keys": [Fernet.generate_key()]} if args.encrypted else {}
     with trial(args, workloads) as run:
-        application, sender = Application(run.workload), Relayer(run.direct)
+        application, sender = Application(run.workload), Relayer(run.direct, **args.options)
         application.consumer(sender, application.Steps).build()
         run.create_tables()
         sender.create_tables()

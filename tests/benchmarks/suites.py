@@ -88,6 +88,13 @@ SUITES = {
         },
         ("steps_per_second",),
     ),
+    "encryption": Suite(
+        {
+            mode: adding("--workload shop", {"in clear": command, "encrypted": f"{command} --encrypted"})
+            for mode, command in MODES.items()
+        },
+        ("steps_per_second",),
+    ),
     "children": listing(
         {
             f"{count:,} {end}": f"flows --mode {end} --sagas {count}"

@@ -1,9 +1,13 @@
 """Who gets in, and what they may change."""
 
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from fastapi import FastAPI, HTTPException
+from starlette.authentication import SimpleUser, UnauthenticatedUser
+from starlette.requests import Request
 from starlette.responses import RedirectResponse
 from starlette.testclient import TestClient
 
@@ -136,3 +140,12 @@ def test_no_answer_may_be_stored_framed_or_run_a_script(desk, visitor):
         assert headers["cache-control"] == "no-store"
         assert headers["content-security-policy"].startswith("default-src 'none'; style-src 'sha256-")
         assert "frame-ancestors 'none'" in headers["content-security-policy"]
+
+
+def test_the_manuals_authorize_turns_strangers_away(desk):
+    manual = (Path(__file__).parents[2] / "docs/console.md").read_text()
+    exec(re.search(r"def staff_name.*?\n\n", manual, re.DOTALL)[0], names := {"Request": Request})
+    member = SimpleUser("kim")
+    member.is_staff = True
+    users = [UnauthenticatedUser(), SimpleUser("lee"), member]
+    assert [names["staff_name"](Request({"type": "http", "user": each})) for each in users] == [False, False, "kim"]

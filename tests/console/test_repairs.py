@@ -13,7 +13,7 @@ from tests.console.visitor import ROOT, Visitor, text_of
 from tests.flows import travel
 from tests.flows.test_children import Parent, family
 from tests.operations.invoices import Happened, Invoice, Invoicing
-from tests.operations.shop import Event, Note, Shop
+from tests.operations.shop import Booked, Booking, Event, Note, Shop
 from tests.support.apps import SyncApp
 
 
@@ -38,7 +38,7 @@ def test_an_edit_sets_only_what_was_typed_and_the_timeline_tells_it(shop):
     assert {"set:id", "set:letters", "set:saga_status"}.isdisjoint(filled(form))
     page = shop.visitor.submit(form, reason=MARKUP, **filled(form, total="19.90"))
     assert "Edited by kim" in text_of(page)
-    assert 'total "1.00" → "19.90"' in text_of(page)
+    assert "total 1.00 → 19.90" in text_of(page)
     assert f"Reason: {MARKUP}" in text_of(page)
     assert "<script>" not in page.text
     changes = Operations(shop.app).saga("invoices", 1).history[-1].message.changes
@@ -161,17 +161,26 @@ def test_a_timeline_does_not_say_all_undone_after_a_discarded_undo(shop):
     shop.broken.add("undo")
     shop.run(Event(1), Event(1, "reject"))
     Operations(shop.app).discard(DeadLetterFilter())
+    shop.broken.clear()
     shop.run()
     text = text_of(shop.visitor.open("/saga", name="orders", key=1))
     assert ("Ended with work not undone" in text, "All undone" in text) == (True, False)
 
 
 def test_search_finds_and_names_every_tenant(shop):
-    for tenant in ("acme", "globex"):
-        shop.run(Event(779, "fail"), tenant=tenant)
-    shop.run(Event(779), tenant="initech")
-    for page in (shop.visitor.open("/search", key="779"), shop.visitor.open("/dead-letters")):
-        assert all(tenant in text_of(page) for tenant in ("acme", "globex"))
+    class Picky(Booking):
+        def transition(self, seat, message, ctx):
+            if ctx.envelope.tenant != "initech":
+                raise ValueError("no such hall")
+
+    with closing(Relayer(shop.url)) as shop.app:
+        shop.app.consumer("seats").saga(Picky()).retry([]).build()
+        for tenant in ("acme", "globex", "initech"):
+            shop.run(Booked("a", 779), tenant=tenant)
+    found = text_of(shop.visitor.open("/search", key='["a",779]'))
+    assert (found.count("has not started"), "initech" in found) == (2, True)
+    for text in (found, text_of(shop.visitor.open("/dead-letters"))):
+        assert all(tenant in text for tenant in ("acme", "globex"))
 
 
 def test_a_row_that_cannot_be_loaded_is_marked_among_the_rest(shop):
@@ -184,7 +193,7 @@ def test_a_row_that_cannot_be_loaded_is_marked_among_the_rest(shop):
 def test_keys_as_people_paste_and_choose_them(shop, desk, visitor):
     shop.run(Event(7))
     assert "key=7" in shop.visitor.open("/sagas", name="orders", key=" 7 ").text
-    assert "is not a key" in text_of(shop.visitor.open("/sagas", name="orders", key="seven"))
+    assert "does not fit" in text_of(shop.visitor.open("/sagas", name="orders", key="seven"))
     desk.send(Opened(ticket=""), Opened(ticket="山田\u3000太郎"))
     listing = visitor.open("/sagas", name="ticket")
     assert "山田\u3000太郎" in listing.text
@@ -193,12 +202,12 @@ def test_keys_as_people_paste_and_choose_them(shop, desk, visitor):
 
 def test_an_action_leads_back_to_the_filter_and_the_page(desk, visitor):
     page = visitor.open("/dead-letters", error_type="ConnectionError", after=0)
-    assert visitor.submit(page).url == page.url
+    assert visitor.submit(visitor.follow(page, "Traceback")).url == page.url
     assert visitor.submit(visitor.follow(page, "Discard")).url == page.url
 
 
 def test_flows_are_counted_by_step_and_parents_and_children_link_to_each_other(sqlite_url):
-    with closing(SyncApp(Relayer(sqlite_url))) as app:
+    with closing(SyncApp(sqlite_url)) as app:
         family(app, Parent())
         travel.run(app, travel.Requested())
         with Visitor(app.real) as visitor:

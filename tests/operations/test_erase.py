@@ -46,7 +46,7 @@ class Contract(Base):
 
 
 class Campaign(SagaDocument, name="campaign"):
-    heard: list[str] = []
+    heard: tuple[str, ...] = ()
 
 
 @message("customers.acted", key="email")
@@ -118,7 +118,7 @@ class Campaigns(Saga[Campaign, Counted | ChildEnded]):
 
     def transition(self, campaign, message, ctx):
         if isinstance(message, ChildEnded):
-            campaign.heard.append(message.status)
+            campaign.heard += (message.status,)
         elif message.do == "start":
             ctx.start(Acted(KIM))
 
@@ -244,6 +244,8 @@ def test_a_reason_that_a_parent_took_from_it_goes_too(app, can_undo):
     campaigns.can_undo = True
     operations.replay(DeadLetterFilter())
     app.run_until_idle()
+    assert operations.discard(DeadLetterFilter(error_type="ErasedError")).count == (not can_undo)
+    app.run_until_idle()
     assert (app.sagas.get(Campaign, "spring").saga_status, holding(app, KIM)) == ("rejected", set())
 
 
@@ -286,7 +288,7 @@ def test_a_foreign_key_that_forbids_it_is_named_and_nothing_goes(postgres_app):
     live(app, KIM, "join", "mail", "leave")
     app.execute(Contract.__table__.insert().values(email=KIM))
     before = operations.erase("customers", KIM, dry_run=True)
-    with pytest.raises(ConfigurationError, match="nothing was erased.*contracts"):
+    with pytest.raises(ConfigurationError, match=r"nothing was erased.*contracts"):
         operations.erase("customers", KIM)
     assert operations.erase("customers", KIM, dry_run=True) == before
 

@@ -134,7 +134,7 @@ def test_a_document_is_edited_under_its_own_rules(app):
     app.post(StayBooked(id="a", guest="Kim"))
     app.run_until_idle()
     operations = operations_of(app)
-    with pytest.raises(MessageError, match="arrives.*it ends before it begins"):
+    with pytest.raises(MessageError, match=r"arrives.*it ends before it begins"):
         operations.edit("stay", "a", {"arrives": "2030-02-01"}, "moved")
     with pytest.raises(MessageError, match="no such field"):
         operations.edit("stay", "a", {"guets": "Lee"}, "moved")
@@ -204,7 +204,7 @@ def test_completing_ends_a_saga_once_and_cancels_its_timeouts(app):
 def test_firing_makes_a_timeout_due_once(app):
     serve(app)
     operations = operations_of(app)
-    with pytest.raises(MessageError, match="no timeout or sleep named 'remindr'. It has: 'reminder'"):
+    with pytest.raises(MessageError, match=r"no timeout or sleep named 'remindr'. It has: 'reminder'"):
         operations.fire("invoices", 1, "remindr")
     assert operations.fire("invoices", 1, "reminder", by="kim")
     assert not operations.fire("invoices", 1, "reminder")

@@ -145,7 +145,7 @@ def test_the_diagnosis_follows_a_saga_that_it_set_off(shop, ops):
 )
 def test_a_claim_is_not_taken_for_a_living_worker(shop, ops, until, said):
     shop.send(Event(1))
-    shop.sql("UPDATE relayer_outbox SET claim = 'gone', claimed_until = :until", until=f"{until}-01-01 00:00:00.000000")
+    shop.sql("UPDATE relayer_outbox SET claim = 1, claimed_until = :until", until=f"{until}-01-01 00:00:00.000000")
     assert said in ops.saga("orders", 1).diagnosis
 
 

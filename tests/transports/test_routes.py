@@ -75,11 +75,11 @@ def test_run_until_idle_publishes_in_order_for_each_key(drive, rig):
         assert [kind for kind, key in seen if key == order] == ["reserve", "cancel", "reserve"]
 
 
-def test_a_body_that_is_stored_encrypted_is_published_in_clear_by_a_worker_with_the_key(drive, rig):
-    queue, key = run(declared(rig)), Fernet.generate_key()
+def test_a_body_that_is_stored_encrypted_is_published_in_clear(drive, nats):
+    queue, key = run(declared(nats)), Fernet.generate_key()
     app = routed(drive, queue, drive.app(encryption_keys=[key]))
     drive.send(app, Reserve(7))
-    assert [b"order_id" in row.body for row in drive.outbox()] == [False]
+    assert [b"order_id" in body for body in drive.outbox("body")] == [False]
     drive.call(app.run_until_idle())
     assert published(queue, 1) == [("reserve", 7)]
 
