@@ -45,7 +45,8 @@ async def ask_about_letters(exchange: Exchange, status: int = 200) -> Response:
     cautious = await exchange.run(partial(dead_letters.count, skips=verb == "replay"), wiring, which)
     skips = verb == "replay" and which.ids is None and not exchange.text("even_if_rejected")
     counted_now = replace(which, failed_before=cautious.as_of)
-    groups = await exchange.run(partial(dead_letters.groups, skips=skips), wiring, counted_now, _GROUPS_SHOWN)
+    grouping = partial(dead_letters.groups, skips=skips and cautious.skipped > 0)
+    groups = await exchange.run(grouping, wiring, counted_now, _GROUPS_SHOWN)
     count = cautious.count + (0 if skips else cautious.skipped)
     values = {"count": count, "outdated": cautious.skipped, "skips": skips, "as_of": cautious.as_of, "groups": groups}
     return await exchange.page("confirm", status=status, verb=verb, **values)

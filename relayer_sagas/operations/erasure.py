@@ -78,7 +78,7 @@ def erase(wiring: Wiring, request: Request, *, force: bool, dry_run: bool) -> Er
             f"Other rows refer to this {place.store.name} saga, so nothing was erased. Delete them, or give the "
             f"foreign key ondelete='CASCADE' or the relationship cascade='all, delete'. {cause}"
         ) from error
-    logger.warning("For %r, a %s saga was erased.", request.by, place.store.name)  # its key may be personal too
+    logger.warning("For %r, a saga of %s was erased.", request.by, place.store.name)  # its key may be personal too
     return report
 
 

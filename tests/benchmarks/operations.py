@@ -43,9 +43,10 @@ FILL = (
             {SUBJECT}, 'payment', :old, :later FROM {{numbers}} {ACTIVE}""",
     "INSERT INTO relayer_timeouts SELECT subject, timeout, message_id FROM relayer_outbox",
     f"""INSERT INTO relayer_dead_letters
-            (seq, {ENVELOPE}, causation_id, key, created_at, failed_at, attempts, error_type, error)
+            (seq, {ENVELOPE}, causation_id, key, created_at, failed_at, attempts, error_type, error, sender)
         SELECT n + {{sagas}}, 'payments', {{id}} || 'bs', 'order.charge', {{body}}, 1, 'relayer', CAST(n AS text),
-            {{id}} || 'b', CAST(n AS text), :old, :old, 6, 'Error' || n % 70, 'Error: order ' || n || :traceback
+            {{id}} || 'b', CAST(n AS text), :old, :old, 6, 'Error' || n % 70, 'Error: order ' || n || :traceback,
+            {SUBJECT}
         FROM {{numbers}} {ACTIVE}""",
     f"""INSERT INTO relayer_documents
             (name, tenant, "key", body, body_version, saga_version, saga_status, saga_updated_at)

@@ -86,6 +86,10 @@ class PostgresDialect(UpsertingDialect):
     def bound(self, connection: Connection, *, write: bool) -> None:
         limits.bound(connection, write=write)
 
+    def begin_snapshot(self, connection: Connection) -> None:
+        super().begin_snapshot(connection)
+        connection.exec_driver_sql("SET LOCAL jit = off")  # compiling a report's subqueries takes seconds
+
     def now(self, connection: Connection) -> datetime:
         return self.given_time() or connection.execute(_SERVER_TIME).scalar_one()
 

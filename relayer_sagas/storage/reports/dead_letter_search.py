@@ -107,5 +107,6 @@ def has_any(tables: Tables, connection: Connection, column: str, value: str) -> 
 
 def _summary(tables: Tables, dialect: Dialect) -> ColumnElement[str]:
     """The error without its traceback."""
-    start = func.substr(tables.dead_letters.c.error, 1, ERROR_CHARACTERS, type_=Text)
-    return func.substr(start, 1, dialect.position(start + "\n\n", "\n\n") - 1, type_=Text)
+    error = tables.dead_letters.c.error
+    length = func.coalesce(func.nullif(dialect.position(error, "\n\n"), 0) - 1, ERROR_CHARACTERS)
+    return func.substr(func.substr(error, 1, length), 1, ERROR_CHARACTERS, type_=Text)
