@@ -7,14 +7,19 @@ import zlib
 
 import pytest
 
+from tests.support import mysql
 from tests.support.pgbouncer import PgBouncer
 from tests.support.postgres import Cluster, ScratchDatabase, Unavailable, find_binaries, shared_server
 from tests.support.processes import Processes, clean_up_on_sigterm
 
 THROUGH_PGBOUNCER = os.environ.get("RELAYER_TEST_PGBOUNCER") == "1"
 VARIANTS = os.environ.get("RELAYER_TEST_VARIANTS", "pairs")
-_CHOICES = {"url": ("sqlite", "postgresql")} | dict.fromkeys(("api", "drive", "drive_postgres"), ("sync", "async"))
-DATABASE_FIXTURES = {"url", "sqlite_url", "postgres_url", "own_postgres"}
+ON_MYSQL = os.environ.get("RELAYER_TEST_DATABASE") == "mysql"
+DATABASES = ("mysql",) if ON_MYSQL else ("sqlite", "postgresql")
+_CHOICES = {} if ON_MYSQL else {"url": DATABASES}
+_CHOICES |= dict.fromkeys(("api", "drive", "drive_server"), ("sync", "async"))
+MYSQL_FIXTURES = {"mysql_url", "own_mysql", *(("url", "server_url") if ON_MYSQL else ())}
+DATABASE_FIXTURES = {"url", "server_url", "sqlite_url", "postgres_url", "own_postgres", *MYSQL_FIXTURES}
 
 
 def pytest_sessionstart():
@@ -27,9 +32,15 @@ def pytest_collection_modifyitems(config, items):
         if DATABASE_FIXTURES.intersection(getattr(item, "fixturenames", ())):
             item.add_marker("database")
     left_out = {item for item in items if THROUGH_PGBOUNCER and item.get_closest_marker("direct_connection")}
-    left_out |= {item for item in items if not _is_chosen(item)}
+    left_out |= {item for item in items if not _is_chosen(item) or (ON_MYSQL and not _is_on_mysql(item))}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+def _is_on_mysql(item):
+    is_named = "mysql" in getattr(getattr(item, "callspec", None), "id", "")
+    uses = is_named or MYSQL_FIXTURES.intersection(getattr(item, "fixturenames", ()))
+    return uses and not item.get_closest_marker("not_on_mysql")
 
 
 def _is_chosen(item):
@@ -42,7 +53,7 @@ def _is_chosen(item):
     places = {name: each.index(given[name]) for name, each in _CHOICES.items() if name in given and name not in fixed}
     if VARIANTS == "all" or not places:
         return True
-    case = [part for part in item.callspec.id.split("-") if not any(part in each for each in _CHOICES.values())]
+    case = [part for part in item.callspec.id.split("-") if part not in (*DATABASES, "sync", "async")]
     lot = zlib.crc32(repr((item.originalname, case)).encode())
     if VARIANTS == "one":
         return all(place == lot >> index & 1 for index, place in enumerate(places.values()))
@@ -121,10 +132,37 @@ def sqlite_url(tmp_path):
     return f"sqlite:///{tmp_path / 'test.db'}"
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
+@pytest.fixture(scope="session")
+def mysql_server():
+    """An administrator's URL of the MySQL or MariaDB that all tests share. Never stop or reconfigure it."""
+    with _or_skip(mysql.shared_server) as server_url:
+        yield server_url
+
+
+@pytest.fixture
+def mysql_url(mysql_server):
+    """An empty MySQL or MariaDB database."""
+    with mysql.scratch_database(mysql_server) as url:
+        yield url
+
+
+@pytest.fixture
+def own_mysql():
+    """A private server, at `own_mysql.url`, that the test may stop, restart and reconfigure."""
+    with _or_skip(mysql.Server) as server:
+        yield server
+
+
+@pytest.fixture(params=DATABASES)
 def url(request):
     """An empty database of each kind in turn."""
-    return request.getfixturevalue({"sqlite": "sqlite_url", "postgresql": "postgres_url"}[request.param])
+    return request.getfixturevalue({"postgresql": "postgres_url"}.get(request.param, f"{request.param}_url"))
+
+
+@pytest.fixture
+def server_url(request):
+    """An empty database that takes several writers at once."""
+    return request.getfixturevalue("mysql_url" if ON_MYSQL else "postgres_url")
 
 
 @pytest.fixture

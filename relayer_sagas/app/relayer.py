@@ -69,6 +69,7 @@ class BaseRelayer(HasWiring):
         seconds(inbox_retention, "inbox_retention", positive=True)
         serializer = Serializer(max_body_size, max_headers_size, Cipher(encryption_keys))
         database.dialect.cipher = serializer.cipher
+        database.dialect.largest_message = max_body_size + max_headers_size
         environment = Environment(
             runtime,
             database,

@@ -77,7 +77,7 @@ def edit(
 def complete(operations: Operations, /, name: str, key: str, reason: str, **options: Any) -> None:
     """End an active saga as completed, and cancel its timeouts.
 
-    None of its code runs, and nothing is undone.
+    Nothing is undone. Messages that are held for it, or come later, go to its on_late.
     """
     if not operations.complete(name, key, reason, **options):
         raise _not_active(name, key)

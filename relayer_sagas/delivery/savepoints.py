@@ -6,7 +6,7 @@ _MENTION = re.compile(r"savepoint|rollback|release", re.IGNORECASE)
 _NOT_CODE = re.compile(r"--[^\n]*|/\*.*?\*/|'[^']*'|(\$\w*\$).*?\1", re.DOTALL)
 _STATEMENT = re.compile(
     r"(?:^|;)\s*(?P<verb>savepoint|release|rollback(?:\s+(?:work|transaction))?\s+to)\s+(?:savepoint\s+)?"
-    r'(?:"(?P<quoted>[^"]+)"|(?P<name>[\w$]+))',
+    r'(?:["`](?P<quoted>[^"`]+)["`]|(?P<name>[\w$]+))',
     re.IGNORECASE,
 )
 

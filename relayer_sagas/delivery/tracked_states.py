@@ -60,7 +60,7 @@ class TrackedStates:
 
     def was_inserting(self, error: IntegrityError, dialect: Dialect) -> bool:
         names = "|".join(re.escape(dialect.identifier_preparer.quote(table.name)) for table in self.creating)
-        return bool(names and re.search(rf'INSERT INTO (\w+\.|"[^"]*"\.)?({names}) \(', error.statement or ""))
+        return bool(names and re.search(rf'INSERT INTO (\w+\.|["`][^"`]*["`]\.)?({names}) \(', error.statement or ""))
 
     def mark(self, savepoint: SessionTransaction) -> None:
         loaded, documents, creating = self.loaded[:], self.documents[:], set(self.creating)

@@ -8,12 +8,14 @@ from alembic.autogenerate import renderers
 from alembic.autogenerate.api import AutogenContext
 from alembic.operations import MigrateOperation, ops
 from alembic.runtime.migration import MigrationContext
-from sqlalchemy import Column, DefaultClause
+from sqlalchemy import CHAR, Column, DefaultClause, MetaData
 from sqlalchemy.sql import functions
 
 from relayer_sagas.migrations.steps import LATEST, effective_schema, stored_version
+from relayer_sagas.storage import exact_keys
+from relayer_sagas.storage.compat import variants_of
 from relayer_sagas.storage.tables import tables_in
-from relayer_sagas.storage.types import UtcDateTime, Xid
+from relayer_sagas.storage.types import MYSQL, UtcDateTime, Xid
 
 
 def autogenerate(
@@ -75,18 +77,35 @@ def _is_ours(name: str, only_in_database: bool) -> bool:
 
 def _render(kind: str, item: Any, context: AutogenContext) -> str | None:
     prefix = context.opts["sqlalchemy_module_prefix"] or ""
+    if kind == "type" and isinstance(exact := variants_of(item).get(MYSQL[0]), exact_keys.ExactText):
+        return _render_key(exact, prefix, context)
+    if kind == "type" and isinstance(item, UtcDateTime) and context.dialect.name in MYSQL:  # type: ignore[union-attr]
+        context.imports.add("from sqlalchemy.dialects import mysql")
+        return f"{prefix}DateTime(timezone=True).with_variant(mysql.DATETIME(fsp=6), 'mysql', 'mariadb')"
     if kind == "type" and isinstance(item, UtcDateTime):
         return f"{prefix}DateTime(timezone=True)"
     # Alembic would write one dialect's SQL, and the revision would fail on the other.
     is_now = isinstance(item, DefaultClause) and isinstance(item.arg, functions.now)
     if kind == "server_default" and is_now and item.column.name == "saga_updated_at":
-        return f"{prefix}func.now()"
+        is_mysql = context.dialect.name in MYSQL  # type: ignore[union-attr]
+        return f"{prefix}text('(utc_timestamp(6))')" if is_mysql else f"{prefix}func.now()"
     return None
+
+
+def _render_key(exact: exact_keys.ExactText, prefix: str, context: AutogenContext) -> str:
+    dialect: Any = context.dialect
+    stored = exact_keys.stored_type(exact.declared, dialect)
+    start = f"{prefix}{'CHAR' if isinstance(exact.declared, CHAR) else 'String'}({getattr(stored, 'length', None)}"
+    collation = exact_keys.exact_collation(dialect)
+    return f"{start}).with_variant({start}, collation={collation!r}), 'mysql', 'mariadb')"
 
 
 def _amend(context: MigrationContext, script: ops.MigrationScript, schema: str | None) -> None:
     # An env.py that serves several databases has a list for each; the last is the current one's.
     upgrades, downgrades = script.upgrade_ops_list[-1].ops, script.downgrade_ops_list[-1].ops
+    targets = context.opts.get("target_metadata") or ()
+    for metadata in [targets] if isinstance(targets, MetaData) else targets:
+        exact_keys.apply(metadata, context.dialect)
     for operation in upgrades:
         if isinstance(operation, ops.CreateTableOp):
             operation.columns = [

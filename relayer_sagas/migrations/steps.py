@@ -6,7 +6,8 @@ from alembic.runtime.migration import MigrationContext
 from sqlalchemy.schema import CreateSchema
 
 from relayer_sagas.base.errors import ConfigurationError
-from relayer_sagas.migrations import step_1, step_2
+from relayer_sagas.migrations import step_1, step_2, step_mysql
+from relayer_sagas.storage.types import MYSQL
 from relayer_sagas.storage.urls import require_backend
 
 STEPS = {1: step_1, 2: step_2}
@@ -17,7 +18,7 @@ def migrate(from_version: int = 0, to_version: int = 1, schema: str | None = Non
     """Move the library's tables between two versions, up or down. Call it in a revision's `upgrade` or `downgrade`.
 
     Version 0 is no tables: going there drops them with all they hold. Steps that `create_tables()` has already taken
-    are left out. `schema` is the one given to `Relayer`; it is created if missing, and ignored on SQLite.
+    are left out. `schema` is the one given to `Relayer`; it is created if missing, and only PostgreSQL uses it.
     """
     for version in (from_version, to_version):
         if type(version) is not int or not 0 <= version <= LATEST:
@@ -41,10 +42,15 @@ def migrate(from_version: int = 0, to_version: int = 1, schema: str | None = Non
     # Even with IF NOT EXISTS it takes a privilege, which a role that was given its schema may lack.
     if schema and stored == 0 and (context.as_sql or not sa.inspect(op.get_bind()).has_schema(schema)):
         op.execute(CreateSchema(schema, if_not_exists=True))
-    for version in range(stored + 1, to_version + 1):
-        STEPS[version].upgrade(schema)
-    for version in range(stored, to_version, -1):
-        STEPS[version].downgrade(schema)
+    if context.dialect.name not in MYSQL:
+        for version in range(stored + 1, to_version + 1):
+            STEPS[version].upgrade(schema)
+        for version in range(stored, to_version, -1):
+            STEPS[version].downgrade(schema)
+    elif stored == 0:
+        step_mysql.upgrade()
+    elif to_version == 0:
+        step_mysql.downgrade()
     if to_version:
         _record(to_version, schema)
 

@@ -7,9 +7,10 @@ from copy import deepcopy
 from typing import Any, ForwardRef, get_args, get_origin
 
 from pydantic import ValidationError
-from sqlalchemy import ARRAY, JSON, Column, TypeDecorator, inspect
+from sqlalchemy import ARRAY, JSON, Column, DateTime, Float, Interval, Numeric, Time, TypeDecorator, inspect
 from sqlalchemy.orm import Mapped, Session
 from sqlalchemy.orm.attributes import flag_modified
+from sqlalchemy.types import TypeEngine
 
 from relayer_sagas.base.errors import MessageError
 from relayer_sagas.operations import typed_values
@@ -56,7 +57,7 @@ class RowEditor:
                 if value is None and not column.nullable:
                     raise ValueError("the column cannot be null")
                 if value is not None and not is_custom(column.type):
-                    value = typed_values.fitted(value, getattr(column.type, "impl_instance", column.type))
+                    value = typed_values.fitted(value, _underlying(column.type))
                 setattr(self._row, name, value)
             if isinstance(column.type, JSON | ARRAY):  # to the ORM, 1 equals true
                 flag_modified(self._row, name)
@@ -64,7 +65,13 @@ class RowEditor:
 
     def reload(self, session: Session) -> None:
         """After the flush, to see what the database made of it."""
+        written = {name: value for name, value in vars(self._row).items() if name in self._named}
         session.expire(self._row, [name for name in self._own if name not in self._unreadable])
+        for name, value in written.items():
+            column_type = self._own[name].columns[0].type
+            if isinstance(column_type, ARRAY | Numeric | Float | Time | DateTime) and not is_custom(column_type):
+                with _refusing(name, value):
+                    typed_values.require_kept(value, getattr(self._row, name))
 
     def _text(self, name: str, value: Any) -> str:
         is_json = isinstance(self._own[name].columns[0].type, JSON)
@@ -95,7 +102,7 @@ class RowEditor:
             if isinstance(column_type, ARRAY) and (column_type.dimensions or 1) == 1:
                 return list[column_type.item_type.python_type]  # type: ignore[name-defined]
             if not isinstance(column_type, JSON):
-                return getattr(column_type, "impl_instance", column_type).python_type
+                return _underlying(column_type).python_type
         return Any if isinstance(column_type, JSON) else str
 
 
@@ -145,6 +152,11 @@ class DocumentEditor:
 
 def editor_of(store: StateStore, row: Any, unreadable: Mapping[str, str | None]) -> RowEditor | DocumentEditor:
     return DocumentEditor(store, row) if isinstance(store, DocumentStore) else RowEditor(store, row, unreadable)
+
+
+def _underlying(column_type: TypeEngine[Any]) -> TypeEngine[Any]:
+    """`Interval` decorates a `DateTime`, but takes durations."""
+    return column_type if isinstance(column_type, Interval) else getattr(column_type, "impl_instance", column_type)
 
 
 @contextmanager

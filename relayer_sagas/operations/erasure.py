@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from sqlalchemy.exc import IntegrityError
 
 from relayer_sagas.app.wiring import Wiring
-from relayer_sagas.base.errors import ConfigurationError, RepairRefusedError
+from relayer_sagas.base.errors import RepairRefusedError
 from relayer_sagas.delivery import withdrawal
 from relayer_sagas.delivery.effects import Woken
 from relayer_sagas.delivery.unit_of_work import UnitOfWork
@@ -18,11 +18,11 @@ from relayer_sagas.operations import repairs, summaries
 from relayer_sagas.operations.locating import Located, public_id, refusing_unfit_keys
 from relayer_sagas.operations.records import EraseReport
 from relayer_sagas.operations.repairs import Request
-from relayer_sagas.operations.values import counted
+from relayer_sagas.operations.values import counted, tallied
 from relayer_sagas.sagas.notices import by_child
 from relayer_sagas.sagas.rejection import BY_PARENT
 from relayer_sagas.sagas.state import SagaStatus
-from relayer_sagas.storage.records import STARTS_CHILD, Ended, Link, saga_id_of
+from relayer_sagas.storage.records import STARTS_CHILD, Ended, Link, Purpose, purpose_of, saga_id_of
 from relayer_sagas.storage.reports import erasure, related
 from relayer_sagas.storage.slot import transaction_on
 from relayer_sagas.storage.tables import Tables
@@ -37,8 +37,13 @@ _NAMED = 10
 class _Search:
     """It remembers the messages that it has found, since more may follow from them while they are being deleted."""
 
-    def __init__(self, tables: Tables, connection: Connection, place: Located) -> None:
-        self._tables, self._connection, self._place = tables, connection, place
+    def __init__(self, wiring: Wiring, tables: Tables, connection: Connection, place: Located) -> None:
+        self._consumers, self._tables, self._connection, self._place = (
+            wiring.registry.consumers,
+            tables,
+            connection,
+            place,
+        )
         self._identities: set[tuple[str, str, str | None]] = set()
         self.untraced = 0
 
@@ -46,6 +51,8 @@ class _Search:
         place, find = self._place, partial(erasure.find, self._tables, self._connection)
         seen, sent = related.traffic(self._tables, self._connection, [place.saga_id])
         own = find(related.to(place.saga_id), related.timing(place.saga_id), related.sent_by(place.saga_id))
+        doubtful = {each.seq for each in own if self._may_be_anothers(each)}
+        own = [each for each in own if each.seq not in doubtful]
         found = {each.seq: each for each in own if each.subject == place.saga_id or each.link != Link.NOTICE}
         self._identities |= seen | set(map(_identity, found.values()))
         ids = {*sent, *(id for id, _, _ in self._identities)}
@@ -62,7 +69,17 @@ class _Search:
             ids |= {each.message_id for each in following}
             rest = [each for each in rest if each.seq not in found]
         self.untraced = sum(each.tenant == place.tenant or not place.store.has_tenants for each in rest)
+        self.untraced += len(doubtful - found.keys())
         return found.values()
+
+    def _may_be_anothers(self, record: Any) -> bool:
+        """It is addressed by its key, which a custom `load` may take for something else, such as a payment's id."""
+        if record.sender == self._place.saga_id or record.link in (Link.REPLY, Link.NOTICE):
+            return False
+        consumer = self._consumers.get(record.consumer)
+        binding = consumer.bindings.get(record.type) if consumer else None
+        is_loaded_otherwise = bool(binding and binding.stateful and not binding.stateful.is_keyed)
+        return is_loaded_otherwise and purpose_of(record) is Purpose.MESSAGE and record.key == self._place.key
 
 
 def erase(wiring: Wiring, request: Request, *, force: bool, dry_run: bool) -> EraseReport:
@@ -74,7 +91,7 @@ def erase(wiring: Wiring, request: Request, *, force: bool, dry_run: bool) -> Er
         report = repairs.in_unit(wiring, partial(_erase, wiring, replace(request, place=place), force))
     except IntegrityError as error:
         cause = str(error.orig).partition("\n")[0]
-        raise ConfigurationError(
+        raise RepairRefusedError(
             f"Other rows refer to this {place.store.name} saga, so nothing was erased. Delete them, or give the "
             f"foreign key ondelete='CASCADE' or the relationship cascade='all, delete'. {cause}"
         ) from error
@@ -93,6 +110,8 @@ def in_words(report: EraseReport) -> tuple[list[str], list[str]]:
     )
     going = ["its state"] * (report.status is not None) + [counted(*each) for each in counts if each[0]]
     staying = []
+    if report.undelivered:
+        staying.append(f"What it sent and is still unhandled never runs: {', '.join(tallied(report.undelivered))}.")
     if others := report.others:
         named = ", ".join(f"{each.name} {each.key}" for each in others[:_NAMED]) + ", ..." * (len(others) > _NAMED)
         staying.append(f"It sent messages to {counted(len(others), 'saga')} whose state stays: {named}.")
@@ -109,7 +128,7 @@ def _look(wiring: Wiring, place: Located) -> tuple[Located, EraseReport]:
         saga = next(iter(summaries.read(place.store, own, connection, 1, database.now(connection))), None)
         if saga:  # whose row may spell the key differently
             place = place._replace(saga_id=saga_id_of(saga.name, saga.tenant, saga.key))
-        search = _Search(database.tables, connection, place)
+        search = _Search(wiring, database.tables, connection, place)
         rows = search.rows()
         report = _report(database.tables, connection, place, saga.status if saga else None, rows, search.untraced)
     if not (saga or rows or report.history or report.copies):
@@ -120,7 +139,7 @@ def _look(wiring: Wiring, place: Located) -> tuple[Located, EraseReport]:
 def _erase(wiring: Wiring, request: Request, force: bool, unit: UnitOfWork) -> EraseReport:
     place, connection, dialect = request.place, unit.require_connection(), unit.database.dialect
     tables, saga_id = dialect.tables, place.saga_id
-    search, stand_in = _Search(tables, connection, place), saga_id_of(place.store.name, None, _ERASED_KEY)
+    search, stand_in = _Search(wiring, tables, connection, place), saga_id_of(place.store.name, None, _ERASED_KEY)
     # Messages before the state, as a delivery locks them. One that was running may have sent more, so it looks again.
     deleted = _delete(unit, saga_id, stand_in, search.rows())
     row, _ = repairs.lock(wiring, unit, request)
@@ -131,11 +150,11 @@ def _erase(wiring: Wiring, request: Request, force: bool, unit: UnitOfWork) -> E
     report = _report(tables, connection, place, status, deleted, search.untraced)
 
     if parent := related.parent_of(tables, connection, saga_id):
-        family = [parent, *erasure.children_of(tables, connection, parent)]
+        family = erasure.family_of(tables, connection, parent)
         erasure.blank_reasons(dialect, connection, family, by_child(saga_id))
         erasure.rename_child(tables, connection, saga_id, stand_in)
         unit.effects.append(Ended(stand_in, SagaStatus.REJECTED, _WHY))  # which tells only of one that was running
-    erasure.blank_reasons(dialect, connection, erasure.children_of(tables, connection, saga_id), BY_PARENT)
+    erasure.blank_reasons(dialect, connection, erasure.descendants(tables, connection, saga_id), BY_PARENT)
     for receiver, ids in erasure.receivers(tables, connection, saga_id).items():
         erasure.blank_copies(tables, connection, saga_id, place.key, receiver, ids)
     erasure.remove_own(tables, connection, saga_id)
@@ -174,6 +193,7 @@ def _report(
 ) -> EraseReport:
     receivers, dead = erasure.receivers(tables, connection, place.saga_id), sum(each.is_dead for each in rows)
     timeouts = sum(each.timeout is not None and not each.is_dead for each in rows)
+    sent = sorted((each for each in rows if each.sender == place.saga_id != each.subject), key=lambda each: each.seq)
     return EraseReport(
         status=status,
         history=erasure.count_entries(tables, connection, place.saga_id),
@@ -181,7 +201,8 @@ def _report(
         messages=len(rows) - dead - timeouts,
         dead_letters=dead,
         copies=sum(map(len, receivers.values())),
-        others=tuple(map(public_id, sorted(receivers))),
+        others=tuple(map(public_id, sorted({*receivers, *filter(None, (each.subject for each in sent))}))),
+        undelivered=tuple(each.type for each in sent),
         untraced=untraced,
     )
 

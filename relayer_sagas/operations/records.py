@@ -229,6 +229,7 @@ class EraseReport:
     copies: int = 0  # of its messages, in the history of `others`; these entries stay, without their bodies
     others: tuple[SagaId, ...] = ()  # their states are not erased, and may hold what it told them
     untraced: int = 0  # queued or dead messages that are left, since nothing but its key ties them to it
+    undelivered: tuple[str, ...] = ()  # the type of each queued or dead message that it sent, which will never run
 
 
 @dataclass(frozen=True)

@@ -24,11 +24,12 @@ def send(wiring: Wiring, type: str, body: str | bytes | Mapping[str, Any], optio
         raise MessageError(f"The body must be text in UTF-8: {error}.") from None
     except (ValueError, RecursionError) as error:
         raise MessageError(f"The body must be JSON, with double quotes around names and text: {error}.") from None
-    _refuse_unknown_fields(kind, given)
+    _fields_given(kind.cls, kind.name, given)
     try:
         message = environment.serializer.decode(kind, text, kind.version)
     except DecodeError as error:
         raise MessageError(f"{error} Nothing was sent.") from None
+    _refuse_unknown_fields(message, kind.name, given)
     outgoing = environment.router.address(message, causation_id=None, **options)
     dialect = wiring.database.dialect
     with transaction_on(wiring.database) as connection:
@@ -48,21 +49,35 @@ def _kind(wiring: Wiring, name: str) -> MessageType:
     )
 
 
-def _refuse_unknown_fields(kind: MessageType, given: object) -> None:
-    """A reader ignores them, so a mistyped name would send the field's default."""
-    cls: Any = kind.cls
+def _refuse_unknown_fields(value: object, place: str, given: object) -> None:
+    """At any depth. A reader ignores them, so a mistyped name would send the field's default."""
+    if isinstance(value, list | tuple) and isinstance(given, list):
+        inner = [(each, place, its) for each, its in zip(value, given, strict=False)]
+    elif isinstance(value, dict) and isinstance(given, dict):
+        inner = [(each, place, its) for each, its in zip(value.values(), given.values(), strict=False)]
+    else:
+        named = _fields_given(type(value), place, given).items()
+        inner = [(getattr(value, name, None), f"{place}.{name}", its) for name, its in named]
+    for each in inner:
+        _refuse_unknown_fields(*each)
+
+
+def _fields_given(cls: Any, place: str, given: object) -> dict[str, object]:
+    """By attribute; none where it cannot tell which names the class takes."""
     config = getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", {})
     if not isinstance(given, dict) or config.get("extra") == "allow" or getattr(cls, "__pydantic_root_model__", False):
-        return
+        return {}
     described = getattr(cls, "__pydantic_fields__", None)
-    if described is None:
-        names = [each.name for each in fields(cls)] if is_dataclass(cls) else list(given)
-    elif all(isinstance(field.validation_alias, str | None) for field in described.values()):
-        names = [field.validation_alias or name for name, field in described.items()]
-        names += described if config.get("populate_by_name") or config.get("validate_by_name") else ()
+    if described is None and is_dataclass(cls):
+        names = {each.name: each.name for each in fields(cls)}
+    elif described is not None and all(isinstance(field.validation_alias, str | None) for field in described.values()):
+        names = {field.validation_alias or name: name for name, field in described.items()}
+        if config.get("populate_by_name") or config.get("validate_by_name"):
+            names |= {name: name for name in described}
     else:
-        return
-    for name in given.keys() - set(names):
+        return {}
+    for name in given.keys() - names.keys():
         raise MessageError(
-            f"{kind.name} has no field {name!r:.120}. It has: {', '.join(names) or 'none'}. Nothing was sent."
+            f"{place} has no field {name!r:.120}. It has: {', '.join(names) or 'none'}. Nothing was sent."
         )
+    return {names[name]: value for name, value in given.items()}

@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from enum import Enum
+from math import isclose, isnan
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -71,6 +72,21 @@ def fitted(value: Any, column_type: TypeEngine[Any]) -> Any:
             raise ValueError("the column keeps no time zone, so leave that out")
         return value.astimezone(UTC) if column_type.timezone else value  # SQLite would drop the offset
     return value
+
+
+def require_kept(written: Any, stored: Any) -> None:
+    """A float is only ever near. A database that keeps no zones was given UTC."""
+    if isinstance(written, list) and isinstance(stored, list) and len(written) == len(stored):
+        for pair in zip(written, stored, strict=True):
+            require_kept(*pair)
+        return
+    if isinstance(written, datetime) and isinstance(stored, datetime) and stored.tzinfo is None:
+        written = written.replace(tzinfo=None)
+    is_near = isinstance(stored, float) and (
+        isclose(written, stored, rel_tol=1e-5) or (isnan(written) and isnan(stored))
+    )
+    if not (is_near or written == stored):
+        raise ValueError(f"the database would keep it as {stored}")
 
 
 def problem_in(error: ValidationError) -> str:

@@ -70,6 +70,7 @@ def _check_database(database: Database, store: MappedStore) -> None:
         raise ConfigurationError(
             f"{name} is an XminSagaState, which needs PostgreSQL. Give a PostgreSQL URL, or use SagaState."
         )
+    database.dialect.check_declaration(store.mapper(database), database.url)
     if database.owns_engine:
         return
     options: dict[str, Any] = database.session_options | {"bind": database.engine}

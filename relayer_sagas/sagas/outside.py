@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from sqlalchemy import Connection
 from sqlalchemy.orm import Session
 
-from relayer_sagas.base.errors import RepairRefusedError, SagaNotFoundError
+from relayer_sagas.base.errors import ConfigurationError, RepairRefusedError, SagaNotFoundError
 from relayer_sagas.delivery.effects import AfterWrite, write_set
 from relayer_sagas.delivery.send.sending import connection_of, require_outbox
 from relayer_sagas.delivery.unit_of_work import unit_of
@@ -14,9 +15,10 @@ from relayer_sagas.sagas.rejection import Rejected, Rejection
 from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sagas.status import move_to
 from relayer_sagas.sagas.stores import StateStore
+from relayer_sagas.storage.dialect import Dialect
 from relayer_sagas.storage.records import storable
 from relayer_sagas.storage.slot import transaction_on
-from relayer_sagas.storage.state import states
+from relayer_sagas.storage.state import progress, states
 
 
 def reject(
@@ -45,13 +47,14 @@ def reject(
     session.flush()
     dialect.begin_writing(connection)
     dialect.lock_states(session, mapper, [identity])
-    row = states.load(session, mapper, identity, refresh=True)
+    row, _ = states.load_readable(session, mapper, identity)
     if row is None:
         raise SagaNotFoundError(f"No {store.cls.__name__} saga has the key {key!r}.")
     require_version(store, row, version)
     if row.saga_status != SagaStatus.ACTIVE:
         return False
     saga_id, now = store.saga_id_of(row), dialect.now(connection)
+    _require_current_view(dialect, connection, saga_id)
     changed = move_to(row, saga_id, SagaStatus.COMPENSATING, now)
     session.flush()
     unit = unit_of(session, database)
@@ -65,6 +68,17 @@ def reject(
         work.tells_waiters = not session.twophase
         dialect.write(connection, work, now, notify=work.tells_waiters)
     return True
+
+
+def _require_current_view(dialect: Dialect, connection: Connection, saga_id: str) -> None:
+    """The version guards all else. A child starts without changing it, and would be missed."""
+    if not dialect.sees_later_commits(connection):
+        found = progress.read(dialect.tables, connection, saga_id)
+        if found and found.children:
+            raise ConfigurationError(
+                "This saga has children, and in REPEATABLE READ the session could miss one that has just started. "
+                "Give its engine isolation_level='READ COMMITTED', or reject it through Operations."
+            )
 
 
 def require_version(store: StateStore, row: Any, version: int | None) -> None:

@@ -5,10 +5,11 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import BigInteger, Enum, FetchedValue, String, event, func, text
+from sqlalchemy import BigInteger, Enum, FetchedValue, String, Table, event, text
 from sqlalchemy.orm import Mapped, Mapper, mapped_column
 
-from relayer_sagas.storage.types import UtcDateTime, Xid
+from relayer_sagas.storage import exact_keys
+from relayer_sagas.storage.types import UtcDateTime, UtcNow, Xid
 
 
 class SagaStatus(StrEnum):
@@ -37,7 +38,7 @@ class SagaState:
         saga_version = mapped_column(BigInteger, nullable=False, server_default=text("1"))
         saga_status = mapped_column(_STATUS, nullable=False, insert_default=SagaStatus.ACTIVE, server_default="active")
         saga_updated_at = mapped_column(
-            UtcDateTime, nullable=False, insert_default=lambda: datetime.now(UTC), server_default=func.now()
+            UtcDateTime, nullable=False, insert_default=lambda: datetime.now(UTC), server_default=UtcNow()
         )
         saga_last_delivery = mapped_column(String(64))
 
@@ -95,6 +96,8 @@ Standing = DocumentMeta  # its name in pickles of the first release
 @event.listens_for(SagaState, "instrument_class", propagate=True)
 def _set_version_column(mapper: Mapper[Any], cls: type) -> None:
     """Set here, not in `__mapper_args__`, which a state that declares its own would replace."""
+    if isinstance(mapper.local_table, Table):
+        exact_keys.watch(mapper.local_table)
     if mapper.version_id_col is not None:
         return
     is_xmin = issubclass(cls, XminSagaState)

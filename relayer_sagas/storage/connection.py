@@ -9,11 +9,13 @@ from contextvars import ContextVar
 from datetime import datetime
 from enum import Enum, auto
 from functools import partial
+from math import inf
 from time import monotonic
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from sqlalchemy import Engine, ReleaseSavepointClause, RollbackToSavepointClause, SavepointClause, TextClause, event
 from sqlalchemy.engine import CursorResult, ExceptionContext
+from sqlalchemy.schema import ExecutableDDLElement
 
 from relayer_sagas.base.errors import DatabaseUnavailableError, DeliveryError, TimeLimitError
 from relayer_sagas.storage.compat import InterceptedConnection, driver_of, set_options, values_of_query
@@ -46,6 +48,7 @@ class FaultRules(Protocol):
     is_remote: bool
 
     def classify(self, error: BaseException | None) -> Fault: ...
+    def ends_transaction(self, statement: object, sql: str) -> bool: ...
     def sever(self, driver: Any) -> None: ...
 
 
@@ -61,6 +64,8 @@ class WatchedConnection(InterceptedConnection):
     on_sql: Callable[[str], None] | None = None  # hears of savepoints, and of other statements written as text
     asked_for: list[object] | None = None  # while it is set, the values of each query's parameters
     waiting_since: float | None = None  # set while a call to the server is unanswered
+    used_at = 0.0
+    longest_rest = inf  # unused for longer, it may have been closed by a limit that was meant for a transaction
     deadline: float | None = None  # when the running attempt's time is up
     time_limit = 0.0
     backend: Backend | None = None  # the running attempt's
@@ -72,6 +77,7 @@ class WatchedConnection(InterceptedConnection):
     channel: Any = None  # what the fast paths keep for this connection
     own_options: Any = None  # its execution options before any delivery set its own
     _has_committed = False
+    _after_failure: tuple[str, ...] = ()  # the savepoints that were made since `failure`
 
     def execute(self, *args: Any, **kwargs: Any) -> Any:
         return self.call(super().execute, args, kwargs)
@@ -115,7 +121,9 @@ class WatchedConnection(InterceptedConnection):
         sql = _text_of(args[0]) if args and type(args[0]) in _TEXTS else ""
         if sql and self.guarded and _ENDING.match(sql):
             self._refuse_to_end()
-        now = monotonic()
+        if self.guarded and args and (sql or isinstance(args[0], ExecutableDDLElement)):
+            self._refuse_implicit_commit(args[0], sql)
+        now = self.used_at = monotonic()
         if self.deadline is not None and now > self.deadline:
             raise out_of_time(self.time_limit)
         if self.severed:
@@ -126,13 +134,34 @@ class WatchedConnection(InterceptedConnection):
             result = method(*args, **kwargs)
         finally:
             self.waiting_since = None
-        if sql and type(args[0]) is RollbackToSavepointClause:
-            self.failure = self.suspect = None
+        if sql and type(args[0]) in _VERBS:
+            self._follow_savepoint(args[0])
         if self.asked_for is not None and isinstance(result, CursorResult):
             self.asked_for += values_of_query(result)
         if sql and self.on_sql:
             self.on_sql(sql)
         return result
+
+    def _refuse_implicit_commit(self, statement: object, sql: str) -> None:
+        if self.rules.ends_transaction(statement, sql):
+            self.broken_rule = DeliveryError(
+                "On this database that statement commits, as all DDL does, and only the pipeline may end a delivery. "
+                "Run it on a connection of your own, in a handler with transaction=False."
+            )
+            raise self.broken_rule
+
+    def _follow_savepoint(self, statement: Any) -> None:
+        """MySQL goes on after a deadlock, in a new transaction. Rolling back a part of that one mends nothing."""
+        if self.failure is None:
+            self._after_failure = ()
+        elif type(statement) is SavepointClause:
+            self._after_failure += (statement.ident,)
+        if type(statement) is RollbackToSavepointClause and statement.ident not in self._after_failure:
+            self.failure = self.suspect = None
+
+    @property
+    def is_usable(self) -> bool:
+        return not (self.outage or self.severed or self.invalidated or monotonic() - self.used_at > self.longest_rest)
 
     @property
     def is_conflicted(self) -> bool:
@@ -200,7 +229,7 @@ def _text_of(statement: Any) -> str:
 
 
 def shut_down_socket(driver: Any) -> None:
-    transport = getattr(driver, "_transport", None)  # asyncpg
+    transport = getattr(driver, "_transport", None)  # asyncpg and asyncmy
     descriptor = (transport.get_extra_info("socket") if transport else driver).fileno()
     with socket.socket(fileno=os.dup(descriptor)) as copy:
         copy.shutdown(socket.SHUT_RDWR)

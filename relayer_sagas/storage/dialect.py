@@ -28,7 +28,7 @@ from sqlalchemy.orm import Mapper, Session
 
 from relayer_sagas.base.runtime import Runtime
 from relayer_sagas.messages.encryption import Cipher
-from relayer_sagas.storage import engines
+from relayer_sagas.storage import engines, locking, version_2
 from relayer_sagas.storage.connection import Backend, Fault, Transactions, WatchedConnection, shut_down_socket, sqlstate
 from relayer_sagas.storage.queue import arrivals, bodies, claims, inbox, lanes, outbox, pauses, publications, writes
 from relayer_sagas.storage.records import (
@@ -59,6 +59,7 @@ _FAULTS = {
     "23505": Fault.UNIQUE,
     "22": Fault.BAD_VALUE,
 }
+_UPGRADES = {2: version_2.upgrade}
 _REFUSALS = ("28", "3D", "42501")  # the login, the database's name, the right to connect
 
 
@@ -76,6 +77,7 @@ class Dialect:
         self.clock = clock  # replaces the database's own, for tests
         self.lane_rules: dict[str, LaneRule] = {}  # by consumer
         self.cipher = Cipher()  # for each body that it writes
+        self.largest_message = 0  # in bytes, with its headers
 
     # Set-up
 
@@ -89,8 +91,18 @@ class Dialect:
     def prepare_connection(self, connection: Connection) -> None:
         connection.execution_options(isolation_level="READ COMMITTED")
 
-    def lock_schema(self, connection: Connection) -> None:
+    def lock_schema(self, connection: Connection) -> AbstractContextManager[object]:
         """In a writing transaction, keep other processes from creating the tables too."""
+        return nullcontext()
+
+    def create_tables(self, connection: Connection) -> None:
+        """Those that are missing."""
+        self.tables.metadata.create_all(connection)
+
+    def upgrade_tables(self, connection: Connection, version: int) -> None:
+        """From the version before."""
+        for step in _UPGRADES[version](connection.schema_for_object(self.tables.version)):
+            connection.execute(step)
 
     def locate_tables(self, connection: Connection) -> None:
         """Replace `tables` with ones that name their schema, if the application could change what bare names mean."""
@@ -98,10 +110,30 @@ class Dialect:
     def check_server(self, connection: Connection) -> None:
         """Raise `ConfigurationError` if it cannot run deliveries."""
 
+    def check_connection(self, connection: Connection) -> None:
+        """Likewise, if it cannot even store a message."""
+
+    def check_declaration(self, mapper: Mapper[Any], url: URL) -> None:
+        """Likewise, for a state's class."""
+
+    def check_state(self, connection: Connection, mapper: Mapper[Any]) -> None:
+        """Likewise, for its tables as they are stored."""
+
     # Transactions
 
     def bound(self, connection: Connection, *, write: bool) -> None:
         """As a transaction's first statement: have the server end it if the client falls silent, where it can."""
+
+    def unbound(self, connection: WatchedConnection) -> None:
+        """Between transactions: take back whatever limits have outlasted theirs."""
+
+    def sees_later_commits(self, connection: Connection) -> bool:
+        """For the application's own transaction: False if it may go on with reads that are out of date."""
+        return True
+
+    def ends_transaction(self, statement: object, sql: str) -> bool:
+        """Whether this DDL or text would commit here, although standard SQL would not."""
+        return False
 
     def begin_writing(self, connection: Connection) -> None:
         """Before a transaction reads what it may then write."""
@@ -204,8 +236,8 @@ class Dialect:
         self, connection: Connection, table: Table, where: ColumnElement[bool], columns: Sequence[ColumnElement[Any]]
     ) -> Sequence[Record[Any]]:
         """Delete the rows that are chosen by their keys, and return these columns of them."""
-        records = connection.execute(select(*columns).where(where).with_for_update()).all()
-        connection.execute(delete(table).where(where))
+        records = locking.lock(connection, select(*columns).where(where))
+        locking.change(connection, delete(table).where(where))
         return records
 
     # States
@@ -282,8 +314,8 @@ class Dialect:
         """Of this text's first character in the column, from 1; 0 if it is not there."""
         return func.position(literal(text).op("IN")(column.self_group()), type_=Integer)
 
-    def joined(self, part: ColumnElement[str], rows: Select[Any]) -> ColumnElement[str]:
-        """This text of each of these rows, in their order, with a comma between two. `rows` may be correlated."""
+    def joined(self, part: ColumnElement[str], rows: Select[Any], order: ColumnElement[int]) -> ColumnElement[str]:
+        """This text of each of these rows, with a comma between two. They are in that order, and may be correlated."""
         parts = rows.with_only_columns(part.label("part")).subquery()
         return select(func.aggregate_strings(parts.c.part, ",")).scalar_subquery()
 

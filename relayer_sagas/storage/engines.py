@@ -11,14 +11,16 @@ from relayer_sagas.storage import forks
 _INSTALL = {
     "psycopg": "install this package with its 'postgres' extra, or run: pip install 'psycopg[binary]'",
     "aiosqlite": "install this package with its 'asyncio' extra, or run: pip install aiosqlite",
+    "pymysql": "install this package with its 'mysql' extra, or run: pip install 'PyMySQL[rsa]'",
+    "asyncmy": "install this package with its 'mysql' and 'asyncio' extras, or run: pip install asyncmy",
 }
 
 
-def create(url: URL, defaults: Mapping[str, Any], *, is_async: bool) -> Engine:
+def create(url: URL, defaults: Mapping[str, Any], *, is_async: bool, **options: Any) -> Engine:
     """`defaults` are arguments for the driver, unless the URL gives them."""
     arguments = {name: value for name, value in defaults.items() if name not in url.query}
     # A worker's concurrency bounds its connections, so the pool need not, and a hung handler starves nobody.
-    options = {"pool_size": 8, "max_overflow": -1, "connect_args": arguments}
+    options |= {"pool_size": 8, "max_overflow": -1, "connect_args": arguments}
     try:
         if not is_async:
             return forks.guard(create_engine(url, **options))

@@ -3,6 +3,7 @@
 from sqlalchemy import URL
 
 from relayer_sagas.storage.dialect import Dialect
+from relayer_sagas.storage.types import MYSQL
 
 
 def dialect_for(url: URL) -> type[Dialect]:
@@ -11,6 +12,10 @@ def dialect_for(url: URL) -> type[Dialect]:
         from relayer_sagas.storage.postgres.dialect import PostgresDialect
 
         return PostgresDialect
+    if url.get_backend_name() in MYSQL:
+        from relayer_sagas.storage.mysql.dialect import MysqlDialect
+
+        return MysqlDialect
     from relayer_sagas.storage.sqlite.dialect import SqliteDialect
 
     return SqliteDialect

@@ -6,33 +6,30 @@ from sqlalchemy import Connection, MetaData, Table, insert, inspect, update
 from sqlalchemy.schema import CreateSchema
 
 from relayer_sagas.base.errors import ConfigurationError
-from relayer_sagas.storage import version_2
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.sql import statement
 from relayer_sagas.storage.state.states import missing_columns
 from relayer_sagas.storage.tables import COMPATIBLE_FROM, SCHEMA_VERSION
 
-_UPGRADES = {2: version_2.upgrade}
-
 
 def create(database: Database, connection: Connection, others: Iterable[MetaData]) -> None:
-    tables, current = database.tables, {"version": SCHEMA_VERSION, "compatible_from": COMPATIBLE_FROM}
-    database.dialect.lock_schema(connection)  # several processes may start at once, and each would find them missing
-    schema = connection.schema_for_object(tables.version)
-    if tables.schema and not inspect(connection).has_schema(tables.schema):
-        connection.execute(CreateSchema(tables.schema))
-    stored = stored_version(database, connection)
-    if stored is None:
-        tables.metadata.create_all(connection)
-        connection.execute(insert(tables.version), current)
-    elif 0 < stored[0] < SCHEMA_VERSION:
-        for version in range(stored[0] + 1, SCHEMA_VERSION + 1):
-            for step in _UPGRADES[version](schema):
-                connection.execute(step)
-        connection.execute(update(tables.version), current)
-    check(database, connection)
-    for metadata in others:
-        metadata.create_all(connection)
+    dialect, tables = database.dialect, database.tables
+    current = {"version": SCHEMA_VERSION, "compatible_from": COMPATIBLE_FROM}
+    dialect.check_connection(connection)
+    with dialect.lock_schema(connection):  # several processes may start at once, and each would find them missing
+        if tables.schema and not inspect(connection).has_schema(tables.schema):
+            connection.execute(CreateSchema(tables.schema))
+        stored = stored_version(database, connection)
+        if stored is None:
+            dialect.create_tables(connection)
+            connection.execute(insert(tables.version), current)
+        elif 0 < stored[0] < SCHEMA_VERSION:
+            for version in range(stored[0] + 1, SCHEMA_VERSION + 1):
+                dialect.upgrade_tables(connection, version)
+            connection.execute(update(tables.version), current)
+        check(database, connection)
+        for metadata in others:
+            metadata.create_all(connection)
 
 
 def stored_version(database: Database, connection: Connection) -> tuple[int, int] | None:
@@ -47,6 +44,7 @@ def stored_version(database: Database, connection: Connection) -> tuple[int, int
 
 def check(database: Database, connection: Connection, states: Iterable[Table] = ()) -> None:
     """Raise `ConfigurationError`, naming the fix, unless this code can use the library's tables and these exist."""
+    database.dialect.check_connection(connection)
     database.dialect.locate_tables(connection)
     version, compatible_from = stored_version(database, connection) or (0, 0)
     schema = f", schema={database.schema!r}" if database.schema and database.dialect.has_schemas else ""
@@ -81,3 +79,5 @@ def check_for_deliveries(database: Database, connection: Connection) -> None:
                 f"The table {table.name!r} of {database.label} lacks the columns {', '.join(missing)}. "
                 "Migrate it, with 'alembic upgrade head' for instance; create_tables() adds no columns."
             )
+    for mapper in database.state_mappers:
+        database.dialect.check_state(connection, mapper)

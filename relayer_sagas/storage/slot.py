@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from math import inf
+from time import monotonic
 from typing import Protocol
 
 from sqlalchemy import Engine
@@ -49,7 +51,7 @@ class ConnectionSlot:
         if self.is_retired:
             raise self.unavailable(ConnectionAbortedError("the worker no longer uses this connection"))
         connection = self.connection
-        if connection is not None and (connection.outage or connection.severed or connection.invalidated):
+        if connection is not None and not connection.is_usable:
             self.release()
         if self.connection is None:
             engine = self._engine or self.database.engine
@@ -72,14 +74,21 @@ class ConnectionSlot:
         return connection
 
     def release(self) -> None:
-        connection, self.connection = self.connection, None
-        if connection is None:
+        """The connection stays in view until it is closed, since some drivers talk to the server even for that."""
+        if (connection := self.connection) is None:
             return
-        with suppress(Exception):
-            if connection.severed and not connection.closed:
-                connection.invalidate()
-        with suppress(Exception):
-            connection.close()
+        try:
+            self._unbound(connection)
+        finally:
+            try:
+                with suppress(Exception):
+                    if connection.severed and not connection.closed:
+                        connection.invalidate()
+                connection.waiting_since = monotonic()
+                with suppress(Exception):
+                    connection.close()
+            finally:
+                self.connection = connection.waiting_since = None
 
     def leave_pool(self) -> None:
         """From another thread, for an owner that hangs with a severed connection: give the pool its place back."""
@@ -123,6 +132,17 @@ class ConnectionSlot:
             if connection.outage and isinstance(error, Exception):
                 raise self.unavailable(connection.outage) from error
             raise
+        if not sets_limits:
+            self._unbound(connection)
+
+    def _unbound(self, connection: WatchedConnection) -> None:
+        if connection.longest_rest < inf and not (connection.severed or connection.invalidated or connection.closed):
+            try:
+                self.database.dialect.unbound(connection)
+            except BaseException as error:
+                connection.severed = True
+                if not isinstance(error, Exception):
+                    raise
 
     def ensure_schema(self) -> None:
         """Raise `ConfigurationError` unless the tables suit this code. Once they do, it asks no more."""

@@ -1,12 +1,16 @@
-"""Column types that behave the same on PostgreSQL and SQLite."""
+"""Column types that behave the same on every database."""
 
 from datetime import UTC, datetime
 from typing import Any
 
 from sqlalchemy import BigInteger, DateTime, Dialect, Integer, Text, TypeDecorator
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql import functions
 from sqlalchemy.types import TypeEngine, UserDefinedType
 
 from relayer_sagas.storage.compat import variants_of
+
+MYSQL = ("mysql", "mariadb")  # SQLAlchemy's names, either of which may stand for a MariaDB
 
 # SQLite numbers rows by itself only for a key of exactly this type, which is 64-bit there.
 SEQUENCE = BigInteger().with_variant(Integer(), "sqlite")
@@ -16,10 +20,17 @@ IDENTIFIER = Text().with_variant(Text(collation="C"), "postgresql")
 
 
 class UtcDateTime(TypeDecorator[datetime]):
-    """An aware datetime, read back in UTC. SQLite drops offsets, so it is written in UTC too."""
+    """An aware datetime, read back in UTC. SQLite and MySQL drop offsets, so it is written in UTC too."""
 
     impl = DateTime(timezone=True)
     cache_ok = True
+
+    def load_dialect_impl(self, dialect: Dialect) -> TypeEngine[Any]:
+        if dialect.name not in MYSQL:
+            return self.impl_instance
+        from sqlalchemy.dialects.mysql import DATETIME
+
+        return DATETIME(fsp=6)
 
     def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
         if value is None or value.tzinfo is UTC:
@@ -32,6 +43,19 @@ class UtcDateTime(TypeDecorator[datetime]):
         if value is None:
             return None
         return value.replace(tzinfo=UTC) if value.tzinfo is None else value.astimezone(UTC)
+
+
+class UtcNow(functions.now):
+    """The server's default for a `UtcDateTime`. MySQL's `now()` is in the session's zone."""
+
+    name = "now"
+    inherit_cache = True
+    _register = False
+
+
+@compiles(UtcNow, *MYSQL)
+def _utc_now(element: UtcNow, compiler: Any, **options: Any) -> str:
+    return "(utc_timestamp(6))"
 
 
 class Xid(UserDefinedType[int]):

@@ -4,6 +4,14 @@ from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 from relayer_sagas.base.errors import ConfigurationError
+from relayer_sagas.storage.types import MYSQL
+
+# For each database, its blocking drivers and its async ones. The first is the default.
+_DRIVERS = {
+    "postgresql": (("psycopg",), ("psycopg", "psycopg_async", "asyncpg")),
+    "sqlite": (("pysqlite",), ("aiosqlite",)),
+    **dict.fromkeys(MYSQL, (("pymysql",), ("asyncmy",))),
+}
 
 
 def parse_url(given: str | URL, *, is_async: bool) -> URL:
@@ -18,9 +26,8 @@ def parse_url(given: str | URL, *, is_async: bool) -> URL:
     backend, _, driver = url.drivername.partition("+")
     backend = "postgresql" if backend == "postgres" else backend
     require_backend(backend)
-    if not driver:
-        driver = "psycopg" if backend == "postgresql" else "aiosqlite" if is_async else "pysqlite"
-    if driver not in (("psycopg", "psycopg_async", "asyncpg", "aiosqlite") if is_async else ("psycopg", "pysqlite")):
+    driver = driver or _DRIVERS[backend][is_async][0]
+    if driver not in _DRIVERS[backend][is_async]:
         other = "; Relayer takes sync drivers" if is_async else "; AsyncRelayer takes async drivers"
         raise ConfigurationError(f"The driver {driver!r} cannot be used here. Leave '+{driver}' out of the URL{other}.")
     if driver == "asyncpg" and "sslmode" in url.query:  # as hosting providers write it; asyncpg takes the same values
@@ -29,8 +36,12 @@ def parse_url(given: str | URL, *, is_async: bool) -> URL:
 
 
 def require_backend(name: str) -> None:
-    if name not in ("postgresql", "sqlite"):
-        raise ConfigurationError(f"The database {name!r} is not supported. Use PostgreSQL or SQLite.")
+    if name not in _DRIVERS:
+        raise ConfigurationError(f"The database {name!r} is not supported. Use PostgreSQL, MySQL, MariaDB or SQLite.")
+
+
+def kind_of(url: URL) -> str:
+    return MYSQL[0] if url.get_backend_name() in MYSQL else url.get_backend_name()
 
 
 def is_in_memory(url: URL) -> bool:

@@ -37,7 +37,7 @@ T = TypeVar("T")
 class Harness:
     """Inside `with Harness(app) as h`, the application runs on a throwaway database, and reaches no broker.
 
-    The database is SQLite, or a new one on the PostgreSQL server of `url`. It has the library's tables, those in the
+    The database is SQLite, or a new one on the server of `url`. It has the library's tables, those in the
     states' `MetaData`, and those in `metadata`. The clock starts at `now`, and moves only by `advance`.
     A handler's exception is raised in the test; with `raise_errors=False` only the failure policy sees it.
     More than `max_deliveries` at one instant raise `HarnessError`. No call is awaited, for an `AsyncRelayer` either.

@@ -266,7 +266,7 @@ def _for_a_test(spec: ConsumerSpec) -> ConsumerSpec:
 
 
 def _check(app: BaseRelayer, url: str | URL | None) -> URL | None:
-    """Returns the PostgreSQL server to work on, if there is one."""
+    """Returns the server to work on, if there is one."""
     if not isinstance(app, BaseRelayer):
         raise HarnessError(f"The test kit takes a Relayer or an AsyncRelayer, not {type(app).__name__}.")
     wiring = wiring_of(app)
@@ -276,7 +276,7 @@ def _check(app: BaseRelayer, url: str | URL | None) -> URL | None:
         raise HarnessError("This application has a running worker, which would lose its database. Stop it first.")
     wiring.registry.require_all_built()
     server = None if url is None else urls.parse_url(url, is_async=wiring.environment.runtime.is_async)
-    if server is not None and server.get_backend_name() != "sqlite":
+    if server is not None and server.get_backend_name() == "postgresql":
         return server
     for store in wiring.catalog.stores.values():
         if isinstance(store, MappedStore) and store.is_xmin:
@@ -284,7 +284,7 @@ def _check(app: BaseRelayer, url: str | URL | None) -> URL | None:
                 f'{store.cls.__name__} is an XminSagaState, which needs PostgreSQL. Pass url="postgresql://..."; '
                 "the test kit makes a database of its own on that server."
             )
-    return None
+    return None if server is None or server.get_backend_name() == "sqlite" else server
 
 
 @cache

@@ -149,8 +149,8 @@ def test_a_delivery_is_read_committed_whatever_the_engine_says(postgres_url):
 
 
 @pytest.mark.parametrize("schema", ["queue", 'Odd "na:me" {x}'])
-def test_the_librarys_tables_can_live_in_a_schema(postgres_apps, schema):
-    app, plain = postgres_apps(schema=schema), postgres_apps()
+def test_the_librarys_tables_can_live_in_a_schema(server_apps, schema):
+    app, plain = server_apps(schema=schema), server_apps()
     open_shop(app, app.consumer("orders").saga(Counting(lambda order, step, ctx: ctx.send(Pong()))))
     with plain.session() as session:
         public = plain.run_sync(session, lambda sync: inspect(sync.connection()).get_table_names())
@@ -163,8 +163,8 @@ def test_the_librarys_tables_can_live_in_a_schema(postgres_apps, schema):
 
 
 @pytest.mark.parametrize("scheme", ["postgres", "postgresql"])
-def test_each_spelling_of_a_postgresql_url_works(postgres_apps, scheme):
-    app = postgres_apps(postgres_apps.url.replace("postgresql+psycopg", scheme, 1))
+def test_each_spelling_of_a_postgresql_url_works(server_apps, scheme):
+    app = server_apps(server_apps.url.replace("postgresql+psycopg", scheme, 1))
     assert deliver(open_shop(app, app.consumer("pings").handler(note)), Ping()) is Outcome.APPLIED
 
 
@@ -186,8 +186,8 @@ def test_a_wrong_database_is_refused_with_the_fix_and_without_the_password(bind,
     assert "hunter2" not in "".join(traceback.format_exception(raised.value))
 
 
-def test_an_unreachable_database_raises_on_first_use_without_the_password(postgres_apps, caplog):
-    app = postgres_apps(f"postgresql+psycopg://user:hunter2@127.0.0.1:{free_port()}/shop")
+def test_an_unreachable_database_raises_on_first_use_without_the_password(server_apps, caplog):
+    app = server_apps(f"postgresql+psycopg://user:hunter2@127.0.0.1:{free_port()}/shop")
     pipeline = app.consumer("pings").handler(note).build()
     with app.worker():
         assert "keeps trying" in caplog.text

@@ -116,8 +116,8 @@ def test_the_one_that_fails_runs_once_and_costs_the_others_nothing(app):
     assert abandoned == ids[:3]
 
 
-def test_a_bulk_update_refuses_a_value_that_is_too_long_instead_of_cutting_it(postgres_app):
-    app = postgres_app
+def test_a_bulk_update_refuses_a_value_that_is_too_long_instead_of_cutting_it(server_app):
+    app = server_app
     app.consumer("ledger").saga(Ledger()).retry([]).batch(8).build()
     app.create_tables()
     for do in ("add", "overflow"):
@@ -128,8 +128,8 @@ def test_a_bulk_update_refuses_a_value_that_is_too_long_instead_of_cutting_it(po
 
 
 @pytest.mark.parametrize("size", [1, 8])
-def test_a_state_with_mapper_events_is_saved_by_the_orm(postgres_url, size):
-    app, updated = SyncApp(postgres_url), []
+def test_a_state_with_mapper_events_is_saved_by_the_orm(server_url, size):
+    app, updated = SyncApp(server_url), []
     app.consumer("ledger").saga(Ledger()).batch(size).build()
     app.create_tables()
 
@@ -146,8 +146,8 @@ def test_a_state_with_mapper_events_is_saved_by_the_orm(postgres_url, size):
     assert updated == [1, 2]
 
 
-def test_the_statements_of_a_batch_do_not_grow_with_its_size(postgres_url):
-    app = SyncApp(postgres_url)
+def test_the_statements_of_a_batch_do_not_grow_with_its_size(server_url):
+    app = SyncApp(server_url)
     app.consumer("ledger").saga(Ledger()).batch(64).build()
     app.create_tables()
     app.post(*(Act(account=account) for account in range(60)))

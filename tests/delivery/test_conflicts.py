@@ -26,6 +26,7 @@ from tests.delivery.shop import (
     open_shop,
     outbox,
 )
+from tests.support import servers
 from tests.support.apps import Barrier, Event, blocking, together
 from tests.support.processes import wait_until
 
@@ -37,12 +38,11 @@ def serve(app, saga, locking="optimistic"):
 
 
 def await_lock_waiter(app):
-    waiting = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
-    blocking(wait_until, lambda: app.scalars(waiting))
+    blocking(servers.await_lock_waiter, app)
 
 
 @pytest.mark.parametrize("saga", [Counting, CountingByQuery])
-def test_two_that_both_find_no_saga_make_one_and_both_apply(postgres_apps, saga):
+def test_two_that_both_find_no_saga_make_one_and_both_apply(server_apps, saga):
     both = Barrier(2)
 
     def meet(order, step, ctx):
@@ -54,8 +54,8 @@ def test_two_that_both_find_no_saga_make_one_and_both_apply(postgres_apps, saga)
             await_lock_waiter(app) if saga is CountingByQuery else both.wait()
             return super().create(message, ctx)
 
-    app = postgres_apps()
-    first, second = serve(app, Meeting(meet)), serve(postgres_apps(), Meeting(meet))
+    app = server_apps()
+    first, second = serve(app, Meeting(meet)), serve(server_apps(), Meeting(meet))
     assert together(lambda: deliver(first, Step(7)), lambda: deliver(second, Step(7))) == [Outcome.APPLIED] * 2
     app.run_until_idle()
     assert (app.sagas.get(Order, 7).count, sorted(notes(app))) == (2, ["1 on attempt 1", "2 on attempt 1"])
@@ -101,9 +101,9 @@ def add_shipment_of_two_parcels(app):
     app.execute(insert(Parcel).values([{"shipment_id": 1}] * 2))
 
 
-def test_two_replies_that_touch_only_child_rows_ship_exactly_once(postgres_apps):
-    app, both = postgres_apps(), Barrier(2)
-    first, second = serve(app, Packing(once(both.wait))), serve(postgres_apps(), Packing(once(both.wait)))
+def test_two_replies_that_touch_only_child_rows_ship_exactly_once(server_apps):
+    app, both = server_apps(), Barrier(2)
+    first, second = serve(app, Packing(once(both.wait))), serve(server_apps(), Packing(once(both.wait)))
     add_shipment_of_two_parcels(app)
     together(lambda: deliver(first, Step(1, "0")), lambda: deliver(second, Step(1, "1")))
     app.run_until_idle()
@@ -111,10 +111,10 @@ def test_two_replies_that_touch_only_child_rows_ship_exactly_once(postgres_apps)
 
 
 @pytest.mark.parametrize("saga", [Packing, PackingByQuery])
-def test_one_that_waited_for_the_lock_sees_the_joined_children_as_they_are_now(postgres_apps, saga):
-    app, locked, runs = postgres_apps(), Event(), []
+def test_one_that_waited_for_the_lock_sees_the_joined_children_as_they_are_now(server_apps, saga):
+    app, locked, runs = server_apps(), Event(), []
     holder = serve(app, saga(lambda: (locked.set(), await_lock_waiter(app))), "pessimistic")
-    waiter = serve(postgres_apps(), saga(lambda: runs.append(1)), "pessimistic")
+    waiter = serve(server_apps(), saga(lambda: runs.append(1)), "pessimistic")
     add_shipment_of_two_parcels(app)
     together(lambda: deliver(holder, Step(1, "0")), lambda: locked.wait() and deliver(waiter, Step(1, "1")))
     app.run_until_idle()
@@ -138,7 +138,7 @@ def hide_a_conflict(session, order):
         session.flush()
 
 
-def test_a_decision_is_judged_by_the_version_first_loaded_whatever_reloads_the_state(postgres_apps):
+def test_a_decision_is_judged_by_the_version_first_loaded_whatever_reloads_the_state(server_apps):
     reloads = [
         lambda session, order: session.refresh(order),
         lambda session, order: session.expire_all(),
@@ -147,7 +147,7 @@ def test_a_decision_is_judged_by_the_version_first_loaded_whatever_reloads_the_s
         hide_a_conflict_in_a_savepoint,
         hide_a_conflict,
     ]
-    app, rival = postgres_apps(), serve(postgres_apps(), Counting())
+    app, rival = server_apps(), serve(server_apps(), Counting())
 
     class Deciding(Saga[Order, Step]):
         def transition(self, state, message, ctx):
@@ -164,8 +164,8 @@ def test_a_decision_is_judged_by_the_version_first_loaded_whatever_reloads_the_s
 
 
 @pytest.mark.parametrize("saga", [Counting, CountingByQuery])
-def test_the_rerun_after_a_conflict_holds_the_states_lock(postgres_apps, saga):
-    app, rival, was_locked = postgres_apps(), serve(postgres_apps(), Counting()), []
+def test_the_rerun_after_a_conflict_holds_the_states_lock(server_apps, saga):
+    app, rival, was_locked = server_apps(), serve(server_apps(), Counting()), []
     overtake = once(lambda: blocking(deliver, rival, Step(1)))
 
     def probe(order, step, ctx):
@@ -177,8 +177,8 @@ def test_the_rerun_after_a_conflict_holds_the_states_lock(postgres_apps, saga):
     assert was_locked == [False, True]
 
 
-def test_on_late_runs_with_the_row_locked(postgres_app):
-    app, free = postgres_app, []
+def test_on_late_runs_with_the_row_locked(server_app):
+    app, free = server_app, []
 
     class Probing(Counting):
         def on_late(self, state, message, ctx):
@@ -202,8 +202,8 @@ def test_after_ten_reruns_a_conflict_is_an_ordinary_failure(app):
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])
-def test_a_deadlock_is_rerun_even_if_the_handler_makes_another_error_of_it(postgres_app, is_wrapped):
-    app, both = postgres_app, Barrier(2)
+def test_a_deadlock_is_rerun_even_if_the_handler_makes_another_error_of_it(server_app, is_wrapped):
+    app, both = server_app, Barrier(2)
     meetings = {"12": once(both.wait), "21": once(both.wait)}
 
     def transfer(ping: Ping, ctx):
@@ -223,8 +223,8 @@ def test_a_deadlock_is_rerun_even_if_the_handler_makes_another_error_of_it(postg
     assert notes(app) == ["xx", "xx"]
 
 
-def test_within_one_application_a_key_runs_one_at_a_time_and_other_keys_go_on(postgres_app):
-    app, runs, start, other_ran = postgres_app, [], Barrier(6), Event()
+def test_within_one_application_a_key_runs_one_at_a_time_and_other_keys_go_on(server_app):
+    app, runs, start, other_ran = server_app, [], Barrier(6), Event()
 
     def record(order, step, ctx):
         if order.id == 2:

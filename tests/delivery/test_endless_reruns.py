@@ -48,8 +48,8 @@ LOOKS_LIKE_AN_OUTAGE = {
 
 @pytest.mark.parametrize("size", [1, 8])
 @pytest.mark.parametrize("cause", LOOKS_LIKE_AN_OUTAGE)
-def test_an_error_that_only_looks_like_an_outage_spends_attempts(postgres_app, cause, size):
-    app, runs = postgres_app, []
+def test_an_error_that_only_looks_like_an_outage_spends_attempts(server_app, cause, size):
+    app, runs = server_app, []
     handler = poisoned_by(*LOOKS_LIKE_AN_OUTAGE[cause], runs=runs)
     open_shop(app, app.consumer("pings").handler(handler).retry([AT_ONCE]).batch(size))
     app.post(Ping("a"), Ping("poison"), Ping("b"))
@@ -57,13 +57,13 @@ def test_an_error_that_only_looks_like_an_outage_spends_attempts(postgres_app, c
     assert (sorted(notes(app)), dead_letter(app).attempts, runs[-2:]) == (["a", "b"], 2, [1, 2])
 
 
-def test_a_handler_may_survive_such_an_error_in_a_savepoint(postgres_app):
+def test_a_handler_may_survive_such_an_error_in_a_savepoint(server_app):
     def handle(ping: Ping, ctx):
         with contextlib.suppress(DBAPIError), ctx.session.begin_nested():
             ctx.session.execute(raising("08001"))
         note(ping, ctx)
 
-    assert deliver(open_shop(postgres_app, postgres_app.consumer("pings").handler(handle)), Ping()) == Outcome.APPLIED
+    assert deliver(open_shop(server_app, server_app.consumer("pings").handler(handle)), Ping()) == Outcome.APPLIED
 
 
 def test_a_disk_that_is_full_for_everyone_spends_no_attempt(sqlite_url):
@@ -88,8 +88,8 @@ ENDS_ITS_SESSION = text("SELECT pg_terminate_backend(pg_backend_pid()), pg_sleep
 
 
 @pytest.mark.parametrize("size", [1, 8])
-def test_a_message_that_always_loses_its_connection_is_dead_lettered(postgres_app, size):
-    app, runs = postgres_app, []
+def test_a_message_that_always_loses_its_connection_is_dead_lettered(server_app, size):
+    app, runs = server_app, []
     open_shop(app, app.consumer("pings").handler(poisoned_by(ENDS_ITS_SESSION, runs=runs)).retry([]).batch(size))
     app.post(Ping("a"), Ping("poison"), Ping("b"))
     app.run_until_idle()
@@ -115,10 +115,10 @@ def test_a_message_that_brings_its_server_down_each_time_is_dead_lettered(own_po
 
 
 @pytest.mark.parametrize("statement", [raising("08001"), ENDS_ITS_SESSION], ids=["link", "connection"])
-def test_a_dead_letter_is_kept_whatever_its_callback_does_to_the_connection(postgres_app, statement):
-    builder = postgres_app.consumer("pings").handler(fail).retry([])
+def test_a_dead_letter_is_kept_whatever_its_callback_does_to_the_connection(server_app, statement):
+    builder = server_app.consumer("pings").handler(fail).retry([])
     builder.on_dead_letter(lambda ping, error, ctx: ctx.session.execute(statement))
-    assert deliver(open_shop(postgres_app, builder), Ping()) == Outcome.DEAD_LETTERED
+    assert deliver(open_shop(server_app, builder), Ping()) == Outcome.DEAD_LETTERED
 
 
 @pytest.mark.parametrize("target", ["sessionmaker", "every session"])
@@ -159,12 +159,12 @@ def test_a_failure_is_recorded_whatever_its_error_is_like(app, kind):
 
 
 @pytest.mark.direct_connection
-def test_a_failure_is_recorded_in_a_database_that_cannot_spell_it(postgres_apps, postgres_url):
+def test_a_failure_is_recorded_in_a_database_that_cannot_spell_it(server_apps, postgres_url):
     name = f"{postgres_url.rpartition('/')[2]}_latin"
     with connect(postgres_url) as connection:
         connection.execute(f"CREATE DATABASE {name} TEMPLATE template0 ENCODING 'LATIN1' LOCALE 'C'")
         try:
-            app = postgres_apps(with_parts(postgres_url, database=name))
+            app = server_apps(with_parts(postgres_url, database=name))
             open_shop(app, app.consumer("pings").handler(fail).retry([AT_ONCE]))
             app.post(Ping("5 €"))
             assert app.run_until_idle() == 2

@@ -129,8 +129,8 @@ def test_a_handler_that_expires_its_session_drops_nothing_of_the_others_in_its_b
     assert ([app.sagas.get(Order, key).count for key in (1, 2, 3)], app.dead_letters.find()) == ([2, 2, 2], [])
 
 
-def test_a_load_that_leaves_out_the_version_loses_no_update(postgres_apps):
-    other, app = postgres_apps(), postgres_apps()
+def test_a_load_that_leaves_out_the_version_loses_no_update(server_apps):
+    other, app = server_apps(), server_apps()
     rival = open_shop(other, other.consumer("orders").saga(Counting()))
     overtake = once(lambda: blocking(deliver, rival, Step(1)))
 

@@ -34,8 +34,8 @@ def proxy(postgres_url):
 
 
 @pytest.mark.parametrize("is_queued", [False, True])
-def test_a_lost_reply_to_the_last_attempts_commit_applies_once_and_rejects_nothing(proxy, postgres_apps, is_queued):
-    app, lost = postgres_apps(proxy.url), []
+def test_a_lost_reply_to_the_last_attempts_commit_applies_once_and_rejects_nothing(proxy, server_apps, is_queued):
+    app, lost = server_apps(proxy.url), []
 
     def lose_reply(order, step, ctx):
         if step.name == "unlucky":
@@ -54,8 +54,8 @@ def test_a_lost_reply_to_the_last_attempts_commit_applies_once_and_rejects_nothi
     assert (order.count, order.saga_status, notes(app), app.dead_letters.find()) == (2, SagaStatus.ACTIVE, ["pong"], [])
 
 
-def test_a_lost_reply_to_a_dead_letters_commit_makes_one_dead_letter(proxy, postgres_apps):
-    app, lost = postgres_apps(proxy.url), []
+def test_a_lost_reply_to_a_dead_letters_commit_makes_one_dead_letter(proxy, server_apps):
+    app, lost = server_apps(proxy.url), []
 
     def tell(ping, error, ctx):
         ctx.send(Pong())
@@ -67,8 +67,8 @@ def test_a_lost_reply_to_a_dead_letters_commit_makes_one_dead_letter(proxy, post
     assert ([event.is_set() for event in lost], dead_letter(app).attempts, notes(app)) == ([True], 1, ["pong"])
 
 
-def test_a_connection_cut_in_a_handler_spends_no_attempt_whatever_the_handler_raises(proxy, postgres_apps):
-    app, cut = postgres_apps(proxy.url), once(proxy.cut)
+def test_a_connection_cut_in_a_handler_spends_no_attempt_whatever_the_handler_raises(proxy, server_apps):
+    app, cut = server_apps(proxy.url), once(proxy.cut)
 
     def handler(ping: Ping, ctx):
         note(ping, ctx)
@@ -82,8 +82,8 @@ def test_a_connection_cut_in_a_handler_spends_no_attempt_whatever_the_handler_ra
     assert (deliver(pipeline, Ping()), notes(app)) == (Outcome.APPLIED, ["ping"])
 
 
-def test_a_worker_starts_on_a_pool_whose_connections_an_earlier_outage_closed(proxy, postgres_apps):
-    app = postgres_apps(proxy.url)
+def test_a_worker_starts_on_a_pool_whose_connections_an_earlier_outage_closed(proxy, server_apps):
+    app = server_apps(proxy.url)
     open_shop(app, app.consumer("pings").handler(note))
     app.post(Ping())
     assert proxy.cut()
@@ -93,8 +93,8 @@ def test_a_worker_starts_on_a_pool_whose_connections_an_earlier_outage_closed(pr
 
 
 @pytest.mark.parametrize("then_fails", [False, True])
-def test_deliver_raises_in_an_outage_so_that_the_caller_does_not_acknowledge(proxy, postgres_apps, then_fails):
-    app, settled = postgres_apps(proxy.url), []
+def test_deliver_raises_in_an_outage_so_that_the_caller_does_not_acknowledge(proxy, server_apps, then_fails):
+    app, settled = server_apps(proxy.url), []
     go_down = once(lambda: (proxy.refuse(), proxy.cut(), then_fails and 1 / 0))
 
     def handler(ping: Ping, ctx):

@@ -264,8 +264,8 @@ def test_a_body_may_be_exactly_4_mib_and_no_more(app):
     assert sizes == [4 * 2**20]
 
 
-def test_a_message_that_took_a_low_number_and_commits_late_is_still_delivered(postgres_app):
-    app = postgres_app
+def test_a_message_that_took_a_low_number_and_commits_late_is_still_delivered(server_app):
+    app = server_app
     open_shop(app)
 
     def overtake(session):

@@ -76,14 +76,19 @@ def on_the_connection(session, *, keeps):
 def in_sql(session, *, keeps):
     session.execute(text("SAVEPOINT Mine"))
     yield
-    session.execute(text("RELEASE mine" if keeps else "rollback to savepoint mine"))
+    session.execute(text("RELEASE SAVEPOINT mine" if keeps else "rollback to savepoint mine"))
 
 
 @contextlib.contextmanager
 def under_a_name_that_is_used_again(session, *, keeps):
     session.execute(text("-- it's mine\nSAVEPOINT s"))
     yield
-    for sql in ("SAVEPOINT s", "SELECT '; rollback to s'", "RELEASE s", "RELEASE s" if keeps else "ROLLBACK TO s"):
+    for sql in (
+        "SAVEPOINT s",
+        "SELECT '; rollback to s'",
+        "RELEASE SAVEPOINT s",
+        "RELEASE SAVEPOINT s" if keeps else "ROLLBACK TO s",
+    ):
         session.execute(text(sql))
 
 
@@ -179,12 +184,12 @@ def by_translation(session):
 
 
 @pytest.mark.parametrize("move", [by_search_path, by_translation])
-def test_a_transaction_may_resolve_names_in_a_tenants_schema(postgres_apps, move):
+def test_a_transaction_may_resolve_names_in_a_tenants_schema(server_apps, move):
     def enter(message, ctx, call_next):
         move(ctx.session)
         call_next()
 
-    app, sender = postgres_apps(), postgres_apps()
+    app, sender = server_apps(), server_apps()
     for each in (app, sender):
         each.consumer("north").use(enter).saga(Tallying()).handler(note).retry([]).build()
     open_shop(app)

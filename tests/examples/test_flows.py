@@ -3,8 +3,8 @@ from pathlib import Path
 import examples.booking
 
 
-def test_the_booking_passes_its_audit(processes, postgres_url):
-    demonstration = processes.python("-m", "examples.booking", env={"BOOKING_URL": postgres_url})
+def test_the_booking_passes_its_audit(processes, server_url):
+    demonstration = processes.python("-m", "examples.booking", env={"BOOKING_URL": server_url})
     assert demonstration.wait(90) == 0, demonstration.output
     assert "The hotel could not be booked" in demonstration.output
 

@@ -195,8 +195,8 @@ def test_children_that_have_not_started_never_do(app):
     assert story(app).count("withdrawal legs.ordered discarded") == 3
 
 
-def test_a_child_whose_start_races_the_rejection_never_starts(postgres_app):
-    app = postgres_app
+def test_a_child_whose_start_races_the_rejection_never_starts(server_app):
+    app = server_app
 
     def creating(message, ctx):
         if message.leg_id == 2:
@@ -208,8 +208,8 @@ def test_a_child_whose_start_races_the_rejection_never_starts(postgres_app):
     assert (parent.calls, queued(app)) == (["undo legs", "on_rejected"], [])
 
 
-def test_a_rejection_waits_for_a_child_that_is_committing_its_start_and_then_finds_it(postgres_app):
-    app, joined, may_commit = postgres_app, Event(), Event()
+def test_a_rejection_waits_for_a_child_that_is_committing_its_start_and_then_finds_it(server_app):
+    app, joined, may_commit = server_app, Event(), Event()
 
     class Pausing(EnvelopeHook):
         def after_dispatch(self, envelope, ctx):
@@ -281,14 +281,14 @@ def test_a_notice_whose_transition_is_given_up_still_counts_its_child(app):
     assert ([each.remaining for each in saga.heard], app.sagas.get(Tour, 1).is_completed) == ([0], True)
 
 
-def test_children_in_several_workers_are_each_counted_once(postgres_apps):
+def test_children_in_several_workers_are_each_counted_once(server_apps):
     class Many(Touring):
         def transition(self, tour, message, ctx):
             for key in range(3, 31) if isinstance(message, Requested) else ():
                 ctx.start(LegOrdered(key))
             super().transition(tour, message, ctx)
 
-    apps, legs = [postgres_apps(), postgres_apps()], Legs(dict.fromkeys(range(31), lambda ctx: ctx.complete()))
+    apps, legs = [server_apps(), server_apps()], Legs(dict.fromkeys(range(31), lambda ctx: ctx.complete()))
     for app in apps:
         family(app, Many(), legs)
     with apps[0].worker(), apps[1].worker():

@@ -369,7 +369,7 @@ def test_a_document_serves_as_the_state(app):
         assert app.sagas.wait(Basket, 1, tenant="acme").saga_step is None
 
 
-def test_the_state_combines_with_the_tenant_and_xmin_mixins(postgres_app):
+def test_the_state_combines_with_the_tenant_and_xmin_mixins(server_app):
     class Base(DeclarativeBase):
         pass
 
@@ -394,7 +394,7 @@ def test_the_state_combines_with_the_tenant_and_xmin_mixins(postgres_app):
         def refuse(self, job, ctx):
             ctx.reject("b")
 
-    app = postgres_app
+    app = server_app
     serve(app, Working())
     for tenant in "ab":
         run(app, Requested(), tenant=tenant)
@@ -409,8 +409,8 @@ def test_a_message_that_came_in_time_is_not_timed_out_while_it_is_retried(app, c
     assert (standing(app), flow.calls) == (("completed", None), ["quote", "approval", "approval", "confirm"])
 
 
-def test_an_early_message_is_not_left_asleep_by_a_step_that_ends_as_it_is_held(postgres_apps):
-    app, other, is_early = postgres_apps(), postgres_apps(), Event()
+def test_an_early_message_is_not_left_asleep_by_a_step_that_ends_as_it_is_held(server_apps):
+    app, other, is_early = server_apps(), server_apps(), Event()
 
     class Holding(EnvelopeHook):
         def abandon_scope(self, envelope, ctx):

@@ -157,8 +157,8 @@ def test_a_running_step_ends_before_any_undo_starts(app, ending, undone):
     assert (rooms, lines(app)) == ([None][: len(undone)], []) if ending else (rooms, lines(app)) == (["R1"], ["stands"])
 
 
-def test_a_transactional_step_that_races_the_rejection_is_rolled_back_and_not_undone(postgres_app):
-    app = postgres_app
+def test_a_transactional_step_that_races_the_rejection_is_rolled_back_and_not_undone(server_app):
+    app = server_app
     flow = serve(app, Booking(invoice=[lambda *_: blocking(app.sagas.reject, Trip, 1, "now")]))
     run(app, Requested())
     assert (flow.calls[2:], lines(app)) == (["invoice", "undo hotel", "undo flight", "on_rejected"], [])

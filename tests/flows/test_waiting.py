@@ -36,9 +36,9 @@ def test_it_returns_from_a_process_with_no_worker_for_a_saga_that_starts_later(a
 
 
 @pytest.mark.direct_connection
-def test_it_is_woken_by_a_notification_and_leaves_no_request_behind(postgres_apps, monkeypatch):
+def test_it_is_woken_by_a_notification_and_leaves_no_request_behind(server_apps, monkeypatch):
     monkeypatch.setattr(watcher._Watch, "_look", lambda *_: None)
-    web, back = postgres_apps(), postgres_apps()
+    web, back = server_apps(), server_apps()
     serve(back, Booking())
     requests = select(TABLES.waiters.c.subject)
 
@@ -97,14 +97,14 @@ def test_a_dead_command_blocks_only_a_saga_that_nothing_else_will_move_in_time(a
         assert app.sagas.wait(Trip, 1, LONG).saga_status == "rejected"
 
 
-def test_a_thousand_async_waiters_fit_in_a_pool_of_five(postgres_url):
-    back = SyncApp(postgres_url)
+def test_a_thousand_async_waiters_fit_in_a_pool_of_five(server_url):
+    back = SyncApp(server_url)
     serve(back, Approving(), lambda it: it.batch(50))
     run(back, *map(Requested, range(50)))
 
     async def main():
         unprepared = {"prepare_threshold": None}  # so that this also works through PgBouncer
-        engine = create_async_engine(postgres_url, pool_size=5, max_overflow=0, pool_timeout=5, connect_args=unprepared)
+        engine = create_async_engine(server_url, pool_size=5, max_overflow=0, pool_timeout=5, connect_args=unprepared)
         web, looks = AsyncRelayer(engine), []
         waits = asyncio.gather(*(web.sagas.wait(Trip, n % 50, 4 * LONG, until=looks.append) for n in range(1000)))
         while len(looks) < 1000:

@@ -104,8 +104,8 @@ def test_of_claimed_outside_calls_only_the_one_under_way_goes_on(app, raises):
     assert sorted(map(int, withdrawn(app))) == list(range(21 - raises, 60))
 
 
-def test_a_rejection_stops_the_rest_of_a_batch(postgres_app):
-    app = postgres_app
+def test_a_rejection_stops_the_rest_of_a_batch(server_app):
+    app = server_app
 
     def act(text):
         if text == "2":
@@ -129,13 +129,13 @@ def test_a_rejection_in_the_same_batch_as_the_command_stops_it(app):
     assert (lines(app), withdrawn(app), standing(app)[0]) == ([], ["0"], "rejected")
 
 
-def test_a_command_that_is_handed_off_by_the_rejecting_transition_does_not_start(postgres_app):
+def test_a_command_that_is_handed_off_by_the_rejecting_transition_does_not_start(server_app):
     class Rash(Paying):
         def transition(self, trip, message, ctx):
             super().transition(trip, message, ctx)
             ctx.reject("at once")
 
-    app = postgres_app
+    app = server_app
     started = paying(app, fail, saga=Rash(1))
     with app.worker(concurrency=1):
         app.post(Requested())
@@ -209,8 +209,8 @@ def test_cancel_takes_a_retrying_message_and_frees_its_id_but_not_one_that_a_con
 
 
 @pytest.mark.parametrize("transaction", [True, False])
-def test_cancel_says_no_at_once_to_what_a_worker_has_claimed(postgres_app, transaction):
-    app, answers = postgres_app, []
+def test_cancel_says_no_at_once_to_what_a_worker_has_claimed(server_app, transaction):
+    app, answers = server_app, []
 
     def act(text):
         answers.append(blocking(cancel, app, text))
@@ -224,8 +224,8 @@ def test_cancel_says_no_at_once_to_what_a_worker_has_claimed(postgres_app, trans
     assert (started, answers) == (["a", "b"], [False] * 3)
 
 
-def test_a_claim_passes_over_what_an_open_transaction_has_cancelled(postgres_app):
-    app = postgres_app
+def test_a_claim_passes_over_what_an_open_transaction_has_cancelled(server_app):
+    app = server_app
     started = paying(app, lambda text: None)
     [id] = app.post(Mail("a"))
     with app.session() as session, session.begin():

@@ -37,8 +37,8 @@ def is_idle(app):
 
 
 @pytest.mark.parametrize(("transaction", "batch"), [(True, 1), (True, 10), (False, 1)])
-def test_two_workers_reach_the_limit_and_never_pass_it(postgres_apps, transaction, batch):
-    one, other, gauge = postgres_apps(), postgres_apps(), Gauge(3)
+def test_two_workers_reach_the_limit_and_never_pass_it(server_apps, transaction, batch):
+    one, other, gauge = server_apps(), server_apps(), Gauge(3)
     for app in (one, other):
         provider(app, lambda it: it.concurrency_limit(3).batch(batch).retry([]), gauge, transaction=transaction)
     one.post(*calls(*range(9)), *(Forward(str(number)) for number in range(6)))
@@ -62,8 +62,8 @@ def test_deliver_stores_what_must_wait_and_each_tenant_has_its_own_share(apps):
     assert (one.run_until_idle(), first.started) == (1, ["first", "a"])
 
 
-def test_a_delivery_that_outlasts_its_lease_in_a_transaction_keeps_its_share(postgres_apps):
-    one, other, clock, outcomes = postgres_apps(), postgres_apps(), Clock(), []
+def test_a_delivery_that_outlasts_its_lease_in_a_transaction_keeps_its_share(server_apps):
+    one, other, clock, outcomes = server_apps(), server_apps(), Clock(), []
 
     def slow(call, ctx):
         clock.now += timedelta(minutes=1)

@@ -37,8 +37,8 @@ def test_nothing_starts_while_paused_in_any_process_and_all_goes_on_after(apps, 
 
 
 @pytest.mark.parametrize(("transaction", "batch"), [(True, 1), (True, 3), (False, 1)])
-def test_what_is_running_finishes_and_what_was_claimed_goes_back(postgres_app, transaction, batch):
-    app = postgres_app
+def test_what_is_running_finishes_and_what_was_claimed_goes_back(server_app, transaction, batch):
+    app = server_app
 
     def act(call, ctx):
         if call.name == "20":
@@ -51,8 +51,8 @@ def test_what_is_running_finishes_and_what_was_claimed_goes_back(postgres_app, t
     assert app.scalars("SELECT claim FROM relayer_outbox") == [None] * (60 - done)
 
 
-def test_a_send_that_is_handed_off_does_not_start_and_resuming_wakes_the_worker(postgres_app):
-    app, ended = postgres_app, Event()
+def test_a_send_that_is_handed_off_does_not_start_and_resuming_wakes_the_worker(server_app):
+    app, ended = server_app, Event()
     made = provider(app, act=lambda *_: ended.set())
     operate(app, "pause", "calls")
     with app.worker(concurrency=1, poll_interval=HOUR):

@@ -52,8 +52,8 @@ def test_each_tenant_has_its_own_rate_and_one_that_waits_holds_up_no_other(app, 
     assert clock.advance(app, MINUTE) == 6
 
 
-def test_a_send_that_could_be_handed_off_asks_too(postgres_app):
-    app, ended = postgres_app, Event()
+def test_a_send_that_could_be_handed_off_asks_too(server_app):
+    app, ended = server_app, Event()
     made = provider(app, lambda it: it.rate_limit(1, HOUR), lambda *_: ended.set())
     with app.worker(concurrency=1):
         app.post(Forward("a"))
@@ -171,12 +171,12 @@ def test_one_deferral_is_bounded_too(app, clock):
     assert (clock.advance(app, DAY), len(app.dead_letters.find())) == (1, 1)
 
 
-def test_a_deferred_message_that_was_parked_behind_a_late_commit_is_woken(postgres_app):
+def test_a_deferred_message_that_was_parked_behind_a_late_commit_is_woken(server_app):
     def act(call, ctx):
         if made.started in (["b"], ["b", "a"]):
             ctx.defer(MINUTE if call.name == "b" else HOUR)
 
-    app, clock = postgres_app, Clock()
+    app, clock = server_app, Clock()
     made = provider(clock.drive(app), lambda it: it.ordered(), act)
     app.post(Call("b"), correlation_id="key")
     app.run_until_idle()

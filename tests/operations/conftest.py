@@ -2,7 +2,7 @@ import pytest
 
 from relayer_sagas.operations import Operations
 from tests.operations.shop import Shop
-from tests.support.apps import api, app, apps, postgres_app, postgres_apps  # noqa: F401
+from tests.support.apps import api, app, apps, postgres_app, postgres_apps, server_app, server_apps  # noqa: F401
 
 
 @pytest.fixture

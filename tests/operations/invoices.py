@@ -2,7 +2,7 @@
 
 import enum
 from dataclasses import dataclass
-from datetime import date, datetime, timedelta
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from uuid import UUID
 
@@ -35,6 +35,8 @@ class Invoice(SagaState, Base):
     email: Mapped[str] = mapped_column(String(100), default="a@example.org")
     is_open: Mapped[bool] = mapped_column(default=True)
     payer: Mapped[UUID | None]
+    grace: Mapped[timedelta | None]
+    calls_at: Mapped[time | None]
     reminders: Mapped[int] = mapped_column(default=0)
     letters: Mapped[int] = mapped_column(Computed("reminders + 1", persisted=True))
     updates: Mapped[int] = mapped_column(default=0)
@@ -100,6 +102,7 @@ class Stay(SagaDocument, name="stay"):
 class StayBooked(BaseModel):
     id: str
     guest: str = Field("", max_length=30)
+    addresses: list[Address] = []
 
 
 class Staying(Saga[Stay, StayBooked]):

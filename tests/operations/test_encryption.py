@@ -113,10 +113,10 @@ def test_an_interrupted_rewrite_keeps_what_it_did_and_is_run_again(apps):
     assert (report.messages, report.dead_letters, report.remaining) == (0, 2, 0)
 
 
-def test_a_rewrite_beside_a_delivery_loses_neither(postgres_apps):
-    book(start(postgres_apps, [OLD]), "a")
-    app, loaded, rewritten = start(postgres_apps, [NEW, OLD]), Event(), Event()
-    operations, other = operations_of(app), postgres_apps(encryption_keys=[NEW, OLD])
+def test_a_rewrite_beside_a_delivery_loses_neither(server_apps):
+    book(start(server_apps, [OLD]), "a")
+    app, loaded, rewritten = start(server_apps, [NEW, OLD]), Event(), Event()
+    operations, other = operations_of(app), server_apps(encryption_keys=[NEW, OLD])
 
     class Slow(Staying):
         def transition(self, stay, message, ctx):
@@ -133,7 +133,7 @@ def test_a_rewrite_beside_a_delivery_loses_neither(postgres_apps):
         rewritten.set()
 
     together(other.run_until_idle, rewrite)
-    assert start(postgres_apps, [NEW]).sagas.get(Stay, "a").guest == f"{SECRET}!"
+    assert start(server_apps, [NEW]).sagas.get(Stay, "a").guest == f"{SECRET}!"
 
 
 @pytest.mark.parametrize("keys", [None, [OLD]], ids=["no keys", "another key"])
@@ -215,3 +215,17 @@ def test_keys_that_cannot_be_used_are_refused_without_being_shown(keys):
         Relayer("sqlite://", encryption_keys=keys)
     assert NEW not in str(refusal.value)
     assert "a password" not in str(refusal.value)
+
+
+def test_a_reply_that_waits_for_its_key_keeps_the_time_limit_from_passing(apps):
+    old, both = apps(encryption_keys=[OLD]), apps(encryption_keys=[NEW, OLD])
+    for each in (old, both):
+        travel.serve(each, travel.Approving())
+    travel.run(old, travel.Requested())
+    both.post(travel.Approved())
+    outbox = TABLES.outbox
+    [sent_at] = old.scalars(select(outbox.c.due_at).where(outbox.c.timeout.is_(None)))
+    old.execute(update(outbox).where(outbox.c.timeout.is_not(None)).values(due_at=sent_at + timedelta(seconds=4)))
+    old.run_until_idle()
+    reply, limit = old.scalars(select(outbox.c.due_at).order_by(outbox.c.timeout.is_not(None)))
+    assert limit > max(reply, sent_at + timedelta(seconds=4))

@@ -9,7 +9,6 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from relayer_sagas import (
     ChildEnded,
-    ConfigurationError,
     Envelope,
     Outcome,
     RepairRefusedError,
@@ -249,6 +248,51 @@ def test_a_reason_that_a_parent_took_from_it_goes_too(app, can_undo):
     assert (app.sagas.get(Campaign, "spring").saga_status, holding(app, KIM)) == ("rejected", set())
 
 
+@pytest.mark.parametrize("erased", [KIM, "root"])
+def test_its_reason_goes_from_every_generation_of_its_family(app, erased):
+    below = {"root": ["branch"], "branch": [KIM, LEE]}
+
+    class Family(Customers):
+        def transition(self, customer, message, ctx):
+            for email in below.get(message.email, ()) if message.do == "join" else ():
+                ctx.start(Acted(email))
+            if message.do == "reject":
+                ctx.reject("a secret")
+
+    operations, _ = serve(app, Family())
+    live(app, "root", "join")
+    live(app, erased, "reject")
+    assert set(app.scalars(select(Customer.saga_status))) == {"rejected"}
+    operations.erase("customers", erased)
+    assert holding(app, "a secret") == set()
+    assert erased == "root" or holding(app, KIM) == set()
+
+
+def test_a_message_that_a_custom_load_may_give_to_another_saga_is_left_and_reported(app):
+    class ByStreet(Customers):
+        def load(self, message, ctx):
+            column = Customer.street if message.do == "leave" else Customer.email
+            return ctx.session.scalar(select(Customer).where(column == message.email))
+
+    operations, _ = serve(app, ByStreet())
+    for email in (KIM, LEE):
+        live(app, email, "join")
+    operations.edit("customers", LEE, {"street": KIM}, "moved")
+    app.post(Acted(KIM, "leave"))
+    report = operations.erase("customers", KIM, force=True)
+    assert (report.timeouts, report.messages, report.untraced) == (1, 0, 1)
+    app.run_until_idle()
+    assert app.sagas.get(Customer, LEE).is_completed
+
+
+def test_the_report_names_what_it_sent_that_will_never_run(app):
+    operations, _ = serve(app)
+    operations.pause("campaigns")
+    live(app, KIM, "count", "leave")
+    report = operations.erase("customers", KIM, dry_run=True)
+    assert (report.undelivered, report.others) == (("campaigns.counted",), (("campaign", "spring", None),))
+
+
 def test_a_flow_is_erased_with_its_steps_and_held_messages(app):
     travel.serve(app, travel.Approving(quote=ConnectionError(KIM)))
     travel.run(app, travel.Requested(), travel.Approved(by=KIM))
@@ -257,8 +301,8 @@ def test_a_flow_is_erased_with_its_steps_and_held_messages(app):
     assert holding(app, KIM) | holding(app, "trips\t") == set()
 
 
-def test_what_a_running_delivery_sends_is_erased_too(postgres_app):
-    app, running, asked = postgres_app, Event(), Event()
+def test_what_a_running_delivery_sends_is_erased_too(server_app):
+    app, running, asked = server_app, Event(), Event()
     operations, _ = serve(app, Customers(lambda: (running.set(), asked.wait())))
     live(app, KIM, "join")
     app.post(Acted(KIM, "mail"))
@@ -282,13 +326,13 @@ def wait_for_a_lock(app):
     wait_until(lambda: app.scalars(waiting))
 
 
-def test_a_foreign_key_that_forbids_it_is_named_and_nothing_goes(postgres_app):
-    app = postgres_app
+def test_a_foreign_key_that_forbids_it_is_named_and_nothing_goes(server_app):
+    app = server_app
     operations, _ = serve(app)
     live(app, KIM, "join", "mail", "leave")
     app.execute(Contract.__table__.insert().values(email=KIM))
     before = operations.erase("customers", KIM, dry_run=True)
-    with pytest.raises(ConfigurationError, match=r"nothing was erased.*contracts"):
+    with pytest.raises(RepairRefusedError, match=r"nothing was erased.*contracts"):
         operations.erase("customers", KIM)
     assert operations.erase("customers", KIM, dry_run=True) == before
 

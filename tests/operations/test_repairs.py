@@ -172,8 +172,8 @@ def test_a_repair_made_for_an_older_version_is_refused(app):
 
 
 @pytest.mark.parametrize("batch", [1, 8])
-def test_an_edit_that_races_a_delivery_loses_neither(postgres_app, batch):
-    app, loaded, edited = postgres_app, Event(), Event()
+def test_an_edit_that_races_a_delivery_loses_neither(server_app, batch):
+    app, loaded, edited = server_app, Event(), Event()
     app.consumer("invoices").saga(Invoicing(lambda: (loaded.set(), edited.wait()))).batch(batch).build()
     app.create(Invoice.metadata)
     app.post(Happened())
@@ -274,3 +274,18 @@ def test_json_is_validated_as_its_message_and_sent(app):
     operations.send("stay.booked", {"id": "b"}, after=timedelta(hours=1))
     app.run_until_idle()
     assert (app.sagas.get(Stay, "a").guest, app.sagas.get(Stay, "b")) == ("Zoë", None)
+
+
+def test_a_duration_can_be_set_and_a_value_that_comes_back_changed_is_refused(app):
+    serve(app)
+    operations = operations_of(app)
+    operations.edit("invoices", 1, {"grace": "PT5M"}, "more time")
+    with pytest.raises(MessageError, match="calls_at cannot be set"):
+        operations.edit("invoices", 1, {"grace": "PT6M", "calls_at": "09:00+02:00"}, "abroad")
+    assert app.sagas.get(Invoice, 1).grace == timedelta(minutes=5)
+
+
+def test_send_refuses_a_mistyped_name_at_any_depth(app):
+    serve(app)
+    with pytest.raises(MessageError, match=r"stay\.booked\.addresses has no field 'zip'"):
+        operations_of(app).send("stay.booked", '{"id": "a", "addresses": [{"city": "Bern", "zip": 1}]}')

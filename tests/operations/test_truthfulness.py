@@ -189,12 +189,15 @@ def test_a_row_that_cannot_be_loaded_is_marked_and_the_rest_are_listed(shop, ops
     shop.run(Happened(1), Happened(2), Happened(3))
     if shop.url.startswith("postgresql"):
         shop.sql("ALTER TYPE stage ADD VALUE 'DISPUTED'")
+    elif shop.url.startswith("m"):
+        shop.sql("ALTER TABLE invoices MODIFY stage ENUM('DRAFT', 'PAID', 'DISPUTED')")
     shop.sql("UPDATE invoices SET stage = 'DISPUTED' WHERE id = 2")
     listed = ops.sagas("invoices").items
     assert [(each.key, bool(each.error)) for each in listed] == [("1", False), ("2", True), ("3", False)]
     assert "DISPUTED" in listed[1].error
     assert "DISPUTED" in ops.saga("invoices", 2).saga.error
     assert [each.name for each in ops.find_sagas(2)] == ["invoices"]
+    assert ops.reject("invoices", 2, "disputed")
 
 
 def test_the_idle_filter_lists_ended_sagas_only_when_asked_for_them(shop, ops):

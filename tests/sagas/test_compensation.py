@@ -147,8 +147,8 @@ def test_a_rejection_through_a_deliverys_session_undoes_that_delivery_too_and_ca
 
 
 @pytest.mark.parametrize("reloads", [False, True])
-def test_a_transition_that_a_rejection_overtakes_is_late_and_not_applied(postgres_app, reloads):
-    app, running, rejected = postgres_app, Event(), Event()
+def test_a_transition_that_a_rejection_overtakes_is_late_and_not_applied(server_app, reloads):
+    app, running, rejected = server_app, Event(), Event()
 
     class Slow(UndoableTrips):
         def transition(self, trip, message, ctx):

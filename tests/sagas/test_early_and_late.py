@@ -58,7 +58,7 @@ def test_without_hold_early_it_is_retried_and_then_dead_lettered(app, clock):
     assert error_of(app).startswith("SagaNotFoundError: trips.step found no Trip saga")
 
 
-def test_a_message_that_comes_while_the_starter_is_uncommitted_is_applied_after_it(postgres_apps):
+def test_a_message_that_comes_while_the_starter_is_uncommitted_is_applied_after_it(server_apps):
     written, held, clock = Event(), Event(), Clock()
 
     class Slow(Trips):
@@ -68,8 +68,8 @@ def test_a_message_that_comes_while_the_starter_is_uncommitted_is_applied_after_
             written.set()
             held.wait()
 
-    app = clock.drive(postgres_apps())
-    start, deliver = serve(clock.drive(postgres_apps()), Slow()), serve(app, Trips(), holding)
+    app = clock.drive(server_apps())
+    start, deliver = serve(clock.drive(server_apps()), Slow()), serve(app, Trips(), holding)
     with ThreadPoolExecutor() as pool:
         starting = pool.submit(start, Start())
         written.wait()
@@ -192,8 +192,8 @@ def test_a_second_start_restarts_nothing(app):
     assert (trip.log, trip.saga_version, trip.is_completed) == (["start", "complete"], 2, True)
 
 
-def test_on_late_runs_with_the_row_locked(postgres_apps):
-    app, onlooker, running, looked = postgres_apps(), postgres_apps(), Event(), Event()
+def test_on_late_runs_with_the_row_locked(server_apps):
+    app, onlooker, running, looked = server_apps(), server_apps(), Event(), Event()
 
     class Slow(Trips):
         def on_late(self, trip, message, ctx):

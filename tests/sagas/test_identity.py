@@ -162,8 +162,8 @@ def test_a_saga_whose_key_the_database_makes_starts_and_gets_its_timeout(app):
     assert app.sagas.get(Claim, 1).log == "xy!"
 
 
-def test_starts_at_once_by_a_column_that_is_not_unique_make_one_saga(postgres_apps):
-    all_have_looked, apps = Barrier(4), [postgres_apps() for _ in range(4)]
+def test_starts_at_once_by_a_column_that_is_not_unique_make_one_saga(server_apps):
+    all_have_looked, apps = Barrier(4), [server_apps() for _ in range(4)]
 
     def start(app):
         waits = [all_have_looked.wait]
@@ -174,14 +174,14 @@ def test_starts_at_once_by_a_column_that_is_not_unique_make_one_saga(postgres_ap
     assert apps[0].scalars(select(Claim.log)) == ["xxxx"]
 
 
-def test_starts_that_looked_for_different_values_run_side_by_side(postgres_apps):
+def test_starts_that_looked_for_different_values_run_side_by_side(server_apps):
     both = Barrier(2)
 
     class Meeting(Claiming):
         def transition(self, claim, message, ctx):
             both.wait()
 
-    starts = [partial(serve(postgres_apps(), Meeting()).deliver, Envelope.of(Did(book, "x"))) for book in "ab"]
+    starts = [partial(serve(server_apps(), Meeting()).deliver, Envelope.of(Did(book, "x"))) for book in "ab"]
     assert together(*starts) == [Outcome.APPLIED] * 2
 
 

@@ -216,12 +216,12 @@ def racing(act):
 
 
 @pytest.mark.parametrize("earlier", [[], ["tea"]], ids=["new", "stored"])
-def test_parallel_messages_have_separate_scopes_and_the_loser_is_rerun_not_merged(postgres_apps, earlier):
-    app, (race, scopes) = postgres_apps(), racing(shop)
+def test_parallel_messages_have_separate_scopes_and_the_loser_is_rerun_not_merged(server_apps, earlier):
+    app, (race, scopes) = server_apps(), racing(shop)
     deliver = serve(app)
     for item in earlier:
         deliver(item)
-    outcomes = together(*(partial(serve(postgres_apps(), race), item) for item in ("jam", "oil")))
+    outcomes = together(*(partial(serve(server_apps(), race), item) for item in ("jam", "oil")))
 
     assert outcomes == [Outcome.APPLIED] * 2
     items, version, _ = stored(app)
@@ -230,8 +230,8 @@ def test_parallel_messages_have_separate_scopes_and_the_loser_is_rerun_not_merge
     assert [scope.state.items for scope in scopes[2:]] == [items]
 
 
-def test_within_one_relayer_a_key_runs_one_at_a_time_and_its_lock_is_freed(postgres_app):
-    app, released, calls = postgres_app, Event(), []
+def test_within_one_relayer_a_key_runs_one_at_a_time_and_its_lock_is_freed(server_app):
+    app, released, calls = server_app, Event(), []
     queues = wiring_of(app.real).environment.key_locks._queues
 
     def act(message, ctx):
@@ -254,8 +254,8 @@ def test_within_one_relayer_a_key_runs_one_at_a_time_and_its_lock_is_freed(postg
     assert (len(calls), stored(app)[1], queues) == (4, 3, {})
 
 
-def test_four_workers_lose_no_update(postgres_apps):
-    workers, items = [postgres_apps() for _ in range(4)], [f"item {number:02}" for number in range(60)]
+def test_four_workers_lose_no_update(server_apps):
+    workers, items = [server_apps() for _ in range(4)], [f"item {number:02}" for number in range(60)]
     for worker in workers:
         serve(worker)
     app = workers[0]
@@ -268,8 +268,8 @@ def test_four_workers_lose_no_update(postgres_apps):
     assert (sorted(stored(app)[0]), stored(app)[1]) == (items, 60)
 
 
-def test_a_dispatch_that_only_sends_is_checked_against_the_version_that_it_read(postgres_apps):
-    app, other = postgres_apps(), postgres_apps()
+def test_a_dispatch_that_only_sends_is_checked_against_the_version_that_it_read(server_apps):
+    app, other = server_apps(), server_apps()
     add, read, changed = serve(other), Event(), Event()
 
     def report(message, ctx):
@@ -289,18 +289,18 @@ def test_a_dispatch_that_only_sends_is_checked_against_the_version_that_it_read(
     assert notes == ["tea jam"]
 
 
-def test_two_concurrent_completions_both_succeed_and_the_row_is_written_once(postgres_apps):
-    app, (race, attempts) = postgres_apps(), racing(shop)
+def test_two_concurrent_completions_both_succeed_and_the_row_is_written_once(server_apps):
+    app, (race, attempts) = server_apps(), racing(shop)
     serve(app)("tea")
-    assert together(*(partial(serve(postgres_apps(), race), CheckedOut()) for _ in range(2))) == [Outcome.APPLIED] * 2
+    assert together(*(partial(serve(server_apps(), race), CheckedOut()) for _ in range(2))) == [Outcome.APPLIED] * 2
     assert (stored(app), len(attempts), len(app.sagas.history(Cart, 7))) == ((["tea"], 2, "completed"), 2, 2)
 
 
 @pytest.mark.parametrize(
     ("conflicts", "outcome", "status"), [(2, Outcome.APPLIED, "completed"), (99, Outcome.DEAD_LETTERED, "active")]
 )
-def test_a_completion_has_three_attempts(postgres_app, postgres_url, conflicts, outcome, status):
-    app, calls, writes = postgres_app, [], []
+def test_a_completion_has_three_attempts(server_app, server_url, conflicts, outcome, status):
+    app, calls, writes = server_app, [], []
     deliver = serve(app, lambda message, ctx: (calls.append(message), shop(message, ctx)))
     deliver("tea")
 
@@ -309,7 +309,7 @@ def test_a_completion_has_three_attempts(postgres_app, postgres_url, conflicts, 
         if "UPDATE public.relayer_documents" in statement:
             writes.append(statement)
             if len(writes) <= conflicts:
-                with connect(postgres_url) as other:
+                with connect(server_url) as other:
                     other.execute("UPDATE relayer_documents SET saga_version = saga_version + 1")
 
     assert deliver(CheckedOut()) is outcome

@@ -155,9 +155,9 @@ def test_each_way_to_declare_a_state_is_versioned(app, state):
 
 
 @pytest.mark.parametrize("state", [WithMapperArguments, AsDataclass, Joined, SingleTable, Watched])
-def test_each_way_to_declare_a_state_survives_races_to_create_and_to_change_it(postgres_apps, state):
-    rival, overtakes = serve(postgres_apps(), counting(state)), []
-    app = postgres_apps()
+def test_each_way_to_declare_a_state_survives_races_to_create_and_to_change_it(server_apps, state):
+    rival, overtakes = serve(server_apps(), counting(state)), []
+    app = server_apps()
     pipeline = serve(app, counting(state, then=lambda *_: overtakes[-1]()))
     for count in (2, 4):
         overtakes.append(once(lambda: blocking(deliver, rival, Step(1))))
@@ -177,15 +177,15 @@ def test_a_states_onupdate_columns_listeners_and_sql_expressions_take_effect(app
 
 
 @pytest.mark.parametrize("table", ["repairs", "admission", "admitted", "sent"])
-def test_a_states_names_never_clash_with_those_in_the_librarys_statements(postgres_app, table):
+def test_a_states_names_never_clash_with_those_in_the_librarys_statements(server_app, table):
     columns = ("parts", "now", "pid", "seq", "scope", "state_0", "key_0")
     base = type("Base", (DeclarativeBase,), {})
     body = {name: mapped_column(Text, default="mine") for name in columns}
     body |= {"id": mapped_column(Integer, primary_key=True), "count": mapped_column(Integer, default=0)}
     state = type("State", (SagaState, base), {"__tablename__": table, **body})
-    pipeline = serve(postgres_app, counting(state))
-    assert [deliver(pipeline, Step(1)) for _ in range(2)] == [Outcome.APPLIED] * 2, postgres_app.dead_letters.find()
-    found = postgres_app.sagas.get(state, 1)
+    pipeline = serve(server_app, counting(state))
+    assert [deliver(pipeline, Step(1)) for _ in range(2)] == [Outcome.APPLIED] * 2, server_app.dead_letters.find()
+    found = server_app.sagas.get(state, 1)
     assert (found.count, {getattr(found, name) for name in columns}) == (2, {"mine"})
 
 
@@ -228,8 +228,8 @@ def test_a_default_may_supply_the_key_only_where_the_message_names_none(app):
     assert "left Unique's primary key to its default" in dead_letter(app).error
 
 
-def test_xmin_sees_a_writer_that_bypasses_the_orm(postgres_app):
-    app, meddle = postgres_app, [lambda: None]
+def test_xmin_sees_a_writer_that_bypasses_the_orm(server_app):
+    app, meddle = server_app, [lambda: None]
     pipeline = serve(app, counting(Watched, then=lambda *_: meddle[-1]()))
     deliver(pipeline, Step(1))
     meddle.append(once(lambda: app.execute("UPDATE watched SET count = count + 100")))
@@ -237,7 +237,7 @@ def test_xmin_sees_a_writer_that_bypasses_the_orm(postgres_app):
     assert app.sagas.get(Watched, 1).count == 102
 
 
-def test_xmin_follows_the_deliverys_own_flushes_and_savepoints_and_arrays_are_saved(postgres_app):
+def test_xmin_follows_the_deliverys_own_flushes_and_savepoints_and_arrays_are_saved(server_app):
     runs = []
 
     def churn(state, ctx):
@@ -249,9 +249,9 @@ def test_xmin_follows_the_deliverys_own_flushes_and_savepoints_and_arrays_are_sa
             getattr(savepoint, ending)()
         state.tags.append("last")
 
-    pipeline = serve(postgres_app, counting(Watched, then=churn))
+    pipeline = serve(server_app, counting(Watched, then=churn))
     assert [deliver(pipeline, Step(1)) for _ in range(2)] == [Outcome.APPLIED] * 2
-    assert (runs, postgres_app.sagas.get(Watched, 1).tags) == ([1, 2], ["commit", "commit", "last"] * 2)
+    assert (runs, server_app.sagas.get(Watched, 1).tags) == ([1, 2], ["commit", "commit", "last"] * 2)
 
 
 def test_xmin_works_past_two_to_the_31st(own_postgres):

@@ -181,7 +181,7 @@ def test_a_claimed_timer_that_is_overtaken_does_nothing(url, order, fired):
 
 @pytest.mark.parametrize("paused_in", ["middleware", "transition"])
 @pytest.mark.parametrize(("order", "fired"), [("cancel pay", []), ("set pay 30", ["pay after 30"]), ("complete", [])])
-def test_a_running_timer_that_is_overtaken_does_nothing_and_nobody_waits(postgres_apps, paused_in, order, fired):
+def test_a_running_timer_that_is_overtaken_does_nothing_and_nobody_waits(server_apps, paused_in, order, fired):
     running, overtaken, outcomes, calls = Event(), Event(), [], []
 
     def pause(place, message):
@@ -203,7 +203,7 @@ def test_a_running_timer_that_is_overtaken_does_nothing_and_nobody_waits(postgre
         call_next()
 
     clock = Clock()
-    worker, other = clock.drive(postgres_apps()), clock.drive(postgres_apps())
+    worker, other = clock.drive(server_apps()), clock.drive(server_apps())
     serve(worker, Slow(), lambda consumer: consumer.use(middleware).settle(lambda _, outcome: outcomes.append(outcome)))
     deliver = serve(other, Trips())
     deliver(Start(), "set pay 10")
@@ -330,8 +330,8 @@ def in_new_york(monkeypatch):
 @pytest.mark.direct_connection
 @pytest.mark.parametrize("zone", ["Asia/Tokyo", "America/New_York"])
 @pytest.mark.parametrize("change", [datetime(2030, 3, 10, 7, tzinfo=UTC), datetime(2030, 11, 3, 6, tzinfo=UTC), None])
-def test_time_zones_and_daylight_saving_do_not_move_a_timer(postgres_url, in_new_york, zone, change):
-    engine = create_engine(make_url(postgres_url).set(drivername="postgresql+psycopg"))
+def test_time_zones_and_daylight_saving_do_not_move_a_timer(server_url, in_new_york, zone, change):
+    engine = create_engine(make_url(server_url).set(drivername="postgresql+psycopg"))
 
     @event.listens_for(engine, "connect")
     def set_zone(connection, record):

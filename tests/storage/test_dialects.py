@@ -26,6 +26,7 @@ DIALECTS = {
     "sqlite": ("sqlite_url", None, "1"),
     "postgresql": ("postgres_url", None, "1"),
     "postgresql-plain": ("postgres_url", None, "0"),
+    "mysql": ("mysql_url", None, "1"),
     "portable": ("direct_postgres_url", Dialect, "1"),  # it knows nothing of poolers
 }
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
@@ -242,11 +243,12 @@ def test_locked_states_are_changed_one_transaction_at_a_time(store):
 
 
 def test_triggers_and_unique_columns_are_never_denied(store):
-    is_sqlite = store.database.engine.name == "sqlite"
-    action = "BEGIN SELECT 1; END" if is_sqlite else "EXECUTE FUNCTION suppress_redundant_updates_trigger()"
+    actions = {"sqlite": "BEGIN SELECT 1; END", "postgresql": "EXECUTE FUNCTION suppress_redundant_updates_trigger()"}
+    action = actions.get(store.database.engine.name, "SET @noted = 1")
+    lines = store.database.engine.dialect.identifier_preparer.quote("lines")
     with store.slot.transaction() as connection:
         connection.execute(text("CREATE UNIQUE INDEX one_code ON accounts (code)"))
-        connection.execute(text(f"CREATE TRIGGER noting BEFORE UPDATE ON lines FOR EACH ROW {action}"))
+        connection.execute(text(f"CREATE TRIGGER noting BEFORE UPDATE ON {lines} FOR EACH ROW {action}"))
         facts = [store.dialect.facts_of(connection, [name]) for name in ("accounts", "lines", "relayer_timeouts")]
     knows = type(store.dialect) is not Dialect
     assert facts == ([(False, True), (True, False), (False, False)] if knows else [(True, True)] * 3)
@@ -309,7 +311,7 @@ def test_joined_keeps_the_order_of_each_rows_own_list_however_long(store):
     store.write(sends=[row(id, consumer="ab"[index % 2]) for index, id in enumerate(ids)])
     outer, inner = store.tables.outbox.alias(), store.tables.outbox
     rows = select(inner).where(inner.c.consumer == outer.c.consumer).order_by(inner.c.seq).correlate(outer)
-    query = select(store.dialect.joined(inner.c.message_id, rows)).where(outer.c.message_id.in_(ids[:2]))
+    query = select(store.dialect.joined(inner.c.message_id, rows, inner.c.seq)).where(outer.c.message_id.in_(ids[:2]))
     with store.slot.transaction(write=False) as connection:
         assert connection.scalars(query.order_by(outer.c.seq)).all() == [",".join(ids[0::2]), ",".join(ids[1::2])]
 

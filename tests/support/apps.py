@@ -1,9 +1,9 @@
 """One behaviour test for both APIs. In a folder's conftest.py:
 
-    from tests.support.apps import api, app, apps, postgres_app, postgres_apps  # noqa: F401
+    from tests.support.apps import api, app, apps, server_app, server_apps  # noqa: F401
 
-`app` is an application on an empty database: sync and async, SQLite and PostgreSQL. `postgres_app` leaves SQLite out,
-for races. `apps(**options)` and `postgres_apps(**options)` make more on the same database, like other processes.
+`app` is an application on an empty database: sync and async, on each database. `server_app` leaves SQLite out, for
+races, and `postgres_app` MySQL too. `apps(**options)` and the like make more on one database, like other processes.
 
 Write the test, its sagas, handlers, middleware and hooks as for `Relayer`. In the async variants the application is a
 real `AsyncRelayer` on a background thread's event loop, and the test's code reaches it as coroutines. Such code must
@@ -338,6 +338,17 @@ def apps(request, url, api):
 def postgres_apps(request, postgres_url, api):
     with Apps(postgres_url, api, request.node.name) as made:
         yield made
+
+
+@pytest.fixture
+def server_apps(request, server_url, api):
+    with Apps(server_url, api, request.node.name) as made:
+        yield made
+
+
+@pytest.fixture
+def server_app(server_apps):
+    return server_apps()
 
 
 @pytest.fixture

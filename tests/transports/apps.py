@@ -34,7 +34,7 @@ class Driver:
         self.url, self.is_async = url, is_async
         self._apps = []
         self._engine = create_engine(
-            url if url.startswith("sqlite") else with_parts(url, drivername="postgresql+psycopg")
+            with_parts(url, drivername="postgresql+psycopg") if url.startswith("postgres") else url
         )
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)

@@ -111,6 +111,6 @@ def drive(request, url):
 
 
 @pytest.fixture(params=["sync", "async"])
-def drive_postgres(request, postgres_url):
-    with contextlib.closing(Driver(postgres_url, request.param == "async")) as driver:
+def drive_server(request, server_url):
+    with contextlib.closing(Driver(server_url, request.param == "async")) as driver:
         yield driver

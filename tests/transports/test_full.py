@@ -39,8 +39,8 @@ async def fill(publisher, numbers, **fields):
     [("rabbitmq", {"queue_arguments": {"x-max-length": 10}}), ("nats", {"stream_options": {"max_msgs": 10}})],
     ids=["rabbitmq", "nats"],
 )
-def test_a_hundred_sends_into_room_for_ten_wait_and_then_all_arrive(request, drive_postgres, caplog, name, options):
-    drive, rig = drive_postgres, request.getfixturevalue(name)
+def test_a_hundred_sends_into_room_for_ten_wait_and_then_all_arrive(request, drive_server, caplog, name, options):
+    drive, rig = drive_server, request.getfixturevalue(name)
     queue = run(declared(rig, rig.broker(**options)))
     app = routed(drive, queue.broker, queue.name)
     drive.send(app, *map(Reserve, range(100)))
@@ -119,8 +119,8 @@ async def test_a_stream_that_was_told_how_to_discard_loses_nothing_to_a_publishe
     [("rabbitmq", {"queue_arguments": CLASSIC | BYTES}), ("nats", {"stream_options": {"max_bytes": 1000}})],
     ids=["rabbitmq", "nats"],
 )
-def test_a_message_that_can_never_fit_is_dead_lettered(request, drive_postgres, name, options):
-    drive, rig = drive_postgres, request.getfixturevalue(name)
+def test_a_message_that_can_never_fit_is_dead_lettered(request, drive_server, name, options):
+    drive, rig = drive_server, request.getfixturevalue(name)
     queue = run(declared(rig, rig.broker(**options)))
     app = routed(drive, queue.broker, queue.name)
     drive.send(app, Reserve(1, "x" * 1000), Reserve(2))
@@ -133,8 +133,8 @@ def test_a_message_that_can_never_fit_is_dead_lettered(request, drive_postgres, 
 
 
 @pytest.mark.parametrize("hooks", [[], [EnvelopeHook()]], ids=["in batches", "one by one"])
-def test_a_message_too_large_for_an_unseen_queue_spends_attempts_while_others_pass(drive_postgres, rabbitmq, hooks):
-    drive = drive_postgres
+def test_a_message_too_large_for_an_unseen_queue_spends_attempts_while_others_pass(drive_server, rabbitmq, hooks):
+    drive = drive_server
     queue = run(declared(rabbitmq, rabbitmq.broker(queue_arguments=CLASSIC | BYTES | {"x-overflow": "reject-publish"})))
     app = routed(drive, rabbitmq.broker(), queue.name, hooks=hooks)
     drive.send(app, Reserve(-1, "x" * 1000), *map(Reserve, range(10)))
@@ -143,8 +143,8 @@ def test_a_message_too_large_for_an_unseen_queue_spends_attempts_while_others_pa
     assert "Smaller messages keep getting in" in error
 
 
-def test_a_full_queue_costs_the_other_queues_of_its_topic_one_copy_for_each_try(drive_postgres, rabbitmq):
-    drive, topic = drive_postgres, rabbitmq.name("orders")
+def test_a_full_queue_costs_the_other_queues_of_its_topic_one_copy_for_each_try(drive_server, rabbitmq):
+    drive, topic = drive_server, rabbitmq.name("orders")
     no_room = CLASSIC | {"x-max-length": 0, "x-overflow": "reject-publish"}
     rabbitmq.create_queue(full := rabbitmq.name("full"), no_room)
     other = rabbitmq.broker().queue(rabbitmq.name("other"), topics=[topic])

@@ -84,11 +84,11 @@ def test_a_body_that_is_stored_encrypted_is_published_in_clear(drive, nats):
     assert published(queue, 1) == [("reserve", 7)]
 
 
-def test_the_kafka_key_is_the_sagas_key(drive_postgres, kafka):
+def test_the_kafka_key_is_the_sagas_key(drive_server, kafka):
     queue = run(declared(kafka))
-    app = routed(drive_postgres, queue)
-    drive_postgres.send(app, Reserve(7))
-    drive_postgres.call(app.run_until_idle())
+    app = routed(drive_server, queue)
+    drive_server.send(app, Reserve(7))
+    drive_server.call(app.run_until_idle())
 
     async def key():
         async with reading(queue) as subscription:
@@ -129,8 +129,8 @@ def test_a_refused_message_alone_is_retried_and_dead_lettered(drive, nats):
     assert published(queue, 1) == [("cancel", -1)]
 
 
-def test_an_unroutable_message_stays_until_a_queue_is_bound(drive_postgres, rabbitmq):
-    drive, queue = drive_postgres, rabbitmq.broker().queue(rabbitmq.name("orders"))
+def test_an_unroutable_message_stays_until_a_queue_is_bound(drive_server, rabbitmq):
+    drive, queue = drive_server, rabbitmq.broker().queue(rabbitmq.name("orders"))
     app = routed(drive, queue)
     drive.send(app, Reserve(1))
     drive.call(app.run_until_idle())
@@ -171,8 +171,8 @@ def test_a_worker_outlasts_an_outage_and_serves_its_consumers_meanwhile(drive, f
     assert published(queue, 2) == [("reserve", 1), ("cancel", 1)]
 
 
-def test_a_slow_publish_is_not_repeated_when_its_lease_ends(drive_postgres, nats):
-    drive, queue, entered, go_on = drive_postgres, run(declared(nats)), threading.Event(), threading.Event()
+def test_a_slow_publish_is_not_repeated_when_its_lease_ends(drive_server, nats):
+    drive, queue, entered, go_on = drive_server, run(declared(nats)), threading.Event(), threading.Event()
 
     class Slow(EnvelopeHook):
         def after_dispatch(self, envelope, ctx):
@@ -204,8 +204,8 @@ def test_hooks_wrap_each_publish_in_a_scope_of_its_own(drive, nats):
 
 
 @pytest.mark.parametrize("phase", ["before", "prepare"])
-def test_a_hook_that_fails_early_stops_the_publish_and_spends_an_attempt(drive_postgres, nats, phase):
-    drive, calls, queue = drive_postgres, [], run(declared(nats))
+def test_a_hook_that_fails_early_stops_the_publish_and_spends_an_attempt(drive_server, nats, phase):
+    drive, calls, queue = drive_server, [], run(declared(nats))
     app = routed(drive, queue, hooks=[Recorder(calls, "a", fail_in=phase), Recorder(calls, "b")])
     drive.send(app, Reserve(1))
     assert drive.outbox() == [0]

@@ -61,8 +61,8 @@ def test_successive_workers_acknowledge_what_they_took_and_leave_no_thread(drive
     )
 
 
-def test_garbage_is_dead_lettered_with_its_bytes_and_blocks_nothing(drive_postgres, rig):
-    drive, queue = drive_postgres, run(declared(rig))
+def test_garbage_is_dead_lettered_with_its_bytes_and_blocks_nothing(drive_server, rig):
+    drive, queue = drive_server, run(declared(rig))
     app, handled, consumer = collecting(drive, queue, drive.app(max_body_size=1000))
     consumer.build()
 
@@ -106,8 +106,8 @@ def test_a_decode_function_reads_plain_json_and_its_failures_are_dead_letters(dr
     assert errors[2] == "KeyError: 'event_id'"
 
 
-def test_a_database_outage_pauses_the_source_and_acknowledges_nothing(drive_postgres, rabbitmq, caplog):
-    drive, raw = drive_postgres, []
+def test_a_database_outage_pauses_the_source_and_acknowledges_nothing(drive_server, rabbitmq, caplog):
+    drive, raw = drive_server, []
 
     def decode(message):
         raw.append(message)
@@ -129,8 +129,8 @@ def test_a_database_outage_pauses_the_source_and_acknowledges_nothing(drive_post
     assert drive.dead_letters(drive.app()) == []
 
 
-def test_a_worker_that_stops_in_a_database_outage_leaves_the_message_with_the_broker(drive_postgres, rig, caplog):
-    drive, queue = drive_postgres, run(declared(rig))
+def test_a_worker_that_stops_in_a_database_outage_leaves_the_message_with_the_broker(drive_server, rig, caplog):
+    drive, queue = drive_server, run(declared(rig))
     with Proxy(drive.url) as database:
         app, handled, consumer = collecting(drive, queue, drive.app(database.url))
         consumer.build()
@@ -144,8 +144,8 @@ def test_a_worker_that_stops_in_a_database_outage_leaves_the_message_with_the_br
             wait_until(lambda: handled)
 
 
-def test_a_worker_starts_in_a_broker_outage_and_outlasts_another(drive_postgres, fragile_rig):
-    drive, queue = drive_postgres, run(declared(fragile_rig, fragile_rig.fragile_broker()))
+def test_a_worker_starts_in_a_broker_outage_and_outlasts_another(drive_server, fragile_rig):
+    drive, queue = drive_server, run(declared(fragile_rig, fragile_rig.fragile_broker()))
     app, handled, consumer = collecting(drive, queue)
     consumer.build()
     outage = fragile_rig.outage()
@@ -160,8 +160,8 @@ def test_a_worker_starts_in_a_broker_outage_and_outlasts_another(drive_postgres,
     assert handled == [Reserve(1), Reserve(2)]
 
 
-def test_a_repeat_of_a_message_that_is_being_handled_holds_nothing_up(drive_postgres, nats):
-    drive, queue, started, go_on = drive_postgres, run(declared(nats)), [], threading.Event()
+def test_a_repeat_of_a_message_that_is_being_handled_holds_nothing_up(drive_server, nats):
+    drive, queue, started, go_on = drive_server, run(declared(nats)), [], threading.Event()
     app, slow = drive.app(), Envelope.of(Reserve(1))
 
     def handle(command, ctx):
@@ -205,8 +205,8 @@ def test_two_workers_that_store_one_message_at_once_keep_one_copy(postgres_url):
     assert pairs == [(envelope.id, envelope.id) for envelope in (shared, first, last)]
 
 
-def test_a_backlog_stays_with_the_broker_while_handlers_are_busy(drive_postgres, nats):
-    drive, queue, go_on = drive_postgres, run(declared(nats)), threading.Event()
+def test_a_backlog_stays_with_the_broker_while_handlers_are_busy(drive_server, nats):
+    drive, queue, go_on = drive_server, run(declared(nats)), threading.Event()
     app = drive.app()
     drive.consumer(app, queue, lambda command, ctx: go_on.wait(30)).build()
     run(publish(queue, [Envelope.of(Reserve(order)) for order in range(900)]))
@@ -223,8 +223,8 @@ def test_a_backlog_stays_with_the_broker_while_handlers_are_busy(drive_postgres,
         go_on.set()
 
 
-def test_an_ordered_consumer_keeps_order_across_two_workers_and_a_retry(drive_postgres, rig):
-    drive, queue, handled = drive_postgres, rig.broker().queue(rig.name("stock"), prefetch=4), []
+def test_an_ordered_consumer_keeps_order_across_two_workers_and_a_retry(drive_server, rig):
+    drive, queue, handled = drive_server, rig.broker().queue(rig.name("stock"), prefetch=4), []
 
     def handle(command, ctx):
         if command.note == "2" and ctx.attempt == 1:
@@ -247,8 +247,8 @@ def test_an_ordered_consumer_keeps_order_across_two_workers_and_a_retry(drive_po
     assert [[step for key, step in handled if key == order] for order in range(3)] == [list(range(8))] * 3
 
 
-def test_a_handler_that_hangs_meets_its_time_limit(drive_postgres, nats):
-    drive, queue, go_on = drive_postgres, run(declared(nats)), threading.Event()
+def test_a_handler_that_hangs_meets_its_time_limit(drive_server, nats):
+    drive, queue, go_on = drive_server, run(declared(nats)), threading.Event()
     app = drive.app()
     consumer = drive.consumer(app, queue, lambda command, ctx: go_on.wait(30))
     consumer.time_limit(timedelta(milliseconds=300)).retry(delays=[]).build()
@@ -259,8 +259,8 @@ def test_a_handler_that_hangs_meets_its_time_limit(drive_postgres, nats):
     assert "time limit" in letter.error
 
 
-def test_run_until_idle_declares_the_queue_and_takes_nothing_from_it(drive_postgres, rabbitmq):
-    drive, queue = drive_postgres, rabbitmq.broker().queue(rabbitmq.name("stock"))
+def test_run_until_idle_declares_the_queue_and_takes_nothing_from_it(drive_server, rabbitmq):
+    drive, queue = drive_server, rabbitmq.broker().queue(rabbitmq.name("stock"))
     app, handled, consumer = collecting(drive, queue)
     consumer.build()
     app.route(Reserve, queue.broker.topic(queue.name))
@@ -269,10 +269,10 @@ def test_run_until_idle_declares_the_queue_and_takes_nothing_from_it(drive_postg
     assert (handled, drive.outbox(), is_empty(queue)) == ([], [], False)
 
 
-def test_a_queue_that_cannot_keep_order_stops_the_worker_at_start_up(drive_postgres, rabbitmq):
-    app, _, consumer = collecting(drive_postgres, run(declared(rabbitmq)))
+def test_a_queue_that_cannot_keep_order_stops_the_worker_at_start_up(drive_server, rabbitmq):
+    app, _, consumer = collecting(drive_server, run(declared(rabbitmq)))
     consumer.ordered().build()
-    with pytest.raises(ConfigurationError, match="single-active-consumer"), drive_postgres.working(app):
+    with pytest.raises(ConfigurationError, match="single-active-consumer"), drive_server.working(app):
         pass
 
 

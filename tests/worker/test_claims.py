@@ -37,8 +37,8 @@ def test_a_backlog_of_one_consumer_does_not_starve_another(app):
     assert notes(app).index("pong") < 20
 
 
-def test_a_slow_handler_keeps_its_message_past_the_lease(postgres_apps):
-    app, other, started, may_finish = postgres_apps(), postgres_apps(), Event(), Event()
+def test_a_slow_handler_keeps_its_message_past_the_lease(server_apps):
+    app, other, started, may_finish = server_apps(), server_apps(), Event(), Event()
 
     def slow(ping: Ping, ctx):
         started.set()
@@ -55,8 +55,8 @@ def test_a_slow_handler_keeps_its_message_past_the_lease(postgres_apps):
     assert (outbox(app), notes(app)) == ([], [])
 
 
-def test_a_slow_handlers_failure_counts_though_another_worker_looks_just_then(postgres_apps):
-    app, other, attempts = postgres_apps(), postgres_apps(), []
+def test_a_slow_handlers_failure_counts_though_another_worker_looks_just_then(server_apps):
+    app, other, attempts = server_apps(), server_apps(), []
 
     def slow(ping: Ping, ctx):
         attempts.append(ctx.attempt)
@@ -76,8 +76,8 @@ def test_a_slow_handlers_failure_counts_though_another_worker_looks_just_then(po
     assert (attempts, notes(app), dead_letter(app).error_type) == ([1], [], "PermissionError")
 
 
-def test_a_claim_that_was_lost_before_it_started_is_skipped(postgres_app):
-    app, started, may_finish, handled = postgres_app, Event(), Event(), []
+def test_a_claim_that_was_lost_before_it_started_is_skipped(server_app):
+    app, started, may_finish, handled = server_app, Event(), Event(), []
 
     def slow(order, step, ctx):
         handled.append(step.name)
@@ -110,9 +110,9 @@ def test_a_message_that_was_only_ever_claimed_is_never_blamed(app):
 
 @pytest.mark.direct_connection
 @pytest.mark.parametrize("analyzed", ["before the backlog", "while it is being sent"])
-def test_a_claim_keeps_to_its_limit_and_the_index_when_statistics_say_one_row(postgres_url, analyzed):
+def test_a_claim_keeps_to_its_limit_and_the_index_when_statistics_say_one_row(server_url, analyzed):
     """One row in one page invites a scan. One row in many pages invites a join that reruns the limited query."""
-    app = SyncApp(postgres_url)
+    app = SyncApp(server_url)
 
     def stop(ping: Ping, ctx):
         worker.stop()
@@ -120,7 +120,7 @@ def test_a_claim_keeps_to_its_limit_and_the_index_when_statistics_say_one_row(po
     open_shop(app, app.consumer("pings").handler(stop))
     app.post(Ping())
     app.execute("ALTER TABLE relayer_outbox SET (autovacuum_enabled = false); ANALYZE relayer_outbox")
-    with connect(postgres_url) as sender, sender.transaction():
+    with connect(server_url) as sender, sender.transaction():
         # Keep it small: with a few thousand rows, the planner shuns a scan by itself.
         sender.execute("""
             INSERT INTO relayer_outbox (consumer, message_id, type, body, version, source, created_at, due_at)
@@ -131,6 +131,6 @@ def test_a_claim_keeps_to_its_limit_and_the_index_when_statistics_say_one_row(po
     worker = app.worker(concurrency=1)
     worker.run()
     app.close()
-    activity = table_activity(postgres_url, "relayer_outbox")
+    activity = table_activity(server_url, "relayer_outbox")
     assert activity.updated == 1  # the claim, of one row for one thread
     assert activity.read < 100

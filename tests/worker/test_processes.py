@@ -68,10 +68,8 @@ def test_a_message_that_kills_its_worker_is_dead_lettered_and_those_claimed_with
     assert "died" in dead_letter(app).error
 
 
-def test_the_server_frees_a_frozen_workers_message_and_it_commits_nothing_when_it_thaws(
-    postgres_url, shop_at, processes
-):
-    app, env = shop_at(postgres_url), {"SHOP_URL": postgres_url, "SHOP_LIMIT": "1"}
+def test_the_server_frees_a_frozen_workers_message_and_it_commits_nothing_when_it_thaws(server_url, shop_at, processes):
+    app, env = shop_at(server_url), {"SHOP_URL": server_url, "SHOP_LIMIT": "1"}
     app.post(Ping("freeze"))
     frozen = processes.worker(APP, "--lease", "0.5", env=env)
     wait_until(lambda: starts(processes.folder))
@@ -82,10 +80,10 @@ def test_the_server_frees_a_frozen_workers_message_and_it_commits_nothing_when_i
     assert (notes(app), outbox(app), app.dead_letters.find()) == (["freeze"], [], [])
 
 
-def test_sigterm_ends_a_process_whose_handler_hangs(postgres_url, shop_at, processes):
-    app = shop_at(postgres_url)
+def test_sigterm_ends_a_process_whose_handler_hangs(server_url, shop_at, processes):
+    app = shop_at(server_url)
     app.post(Ping("hang"))
-    worker = processes.worker(APP, "--stop-timeout", "0.2", env={"SHOP_URL": postgres_url})
+    worker = processes.worker(APP, "--stop-timeout", "0.2", env={"SHOP_URL": server_url})
     wait_until(lambda: starts(processes.folder))
     assert worker.terminate() == 0
     assert ([row.attempts for row in outbox(app)], notes(app)) == ([0], [])

@@ -91,9 +91,9 @@ def test_wrong_settings_are_refused_with_the_fix(api):
                 app.worker(**settings).run()
 
 
-def test_a_concurrency_equal_to_the_pools_size_works_and_a_greater_one_is_refused(postgres_url):
-    engine = create_engine(postgres_url, pool_size=3, max_overflow=0, pool_timeout=2)
-    app, watcher, all_three = SyncApp(engine), SyncApp(postgres_url), Barrier(3)
+def test_a_concurrency_equal_to_the_pools_size_works_and_a_greater_one_is_refused(server_url):
+    engine = create_engine(server_url, pool_size=3, max_overflow=0, pool_timeout=2)
+    app, watcher, all_three = SyncApp(engine), SyncApp(server_url), Barrier(3)
 
     def crowd(order, step, ctx):
         all_three.wait()
@@ -116,8 +116,8 @@ def test_a_concurrency_equal_to_the_pools_size_works_and_a_greater_one_is_refuse
     watcher.close()
 
 
-def test_exits_and_stray_cancellations_leave_the_worker_its_full_concurrency(postgres_app):
-    app, all_three = postgres_app, Barrier(3)
+def test_exits_and_stray_cancellations_leave_the_worker_its_full_concurrency(server_app):
+    app, all_three = server_app, Barrier(3)
 
     def handler(ping: Ping, ctx):
         if ping.text != "meet":
@@ -171,8 +171,8 @@ def test_a_stop_waits_for_the_running_delivery_and_releases_the_rest(app):
     assert [(row.claim, row.attempts, row.starts) for row in outbox(app)] == [(None, 0, None)] * 20
 
 
-def test_a_stop_leaves_a_hung_handler_behind_and_releases_unstarted_claims_at_no_cost(postgres_app):
-    app, started, release, threads = postgres_app, Event(), Event(), []
+def test_a_stop_leaves_a_hung_handler_behind_and_releases_unstarted_claims_at_no_cost(server_app):
+    app, started, release, threads = server_app, Event(), Event(), []
 
     def hang(order, step, ctx):
         threads.append(threading.current_thread())
@@ -213,8 +213,8 @@ def test_polling_finds_what_nothing_announced(apps):
 
 
 @pytest.mark.direct_connection
-def test_a_notification_wakes_a_worker_in_another_process(postgres_apps):
-    app, sender = postgres_apps(), postgres_apps()
+def test_a_notification_wakes_a_worker_in_another_process(server_apps):
+    app, sender = server_apps(), server_apps()
     open_shop(app)
     pipeline = open_shop(sender, sender.consumer("orders").saga(Counting(lambda order, step, ctx: ctx.send(Pong()))))
 
@@ -251,11 +251,11 @@ def test_a_worker_purges_only_old_inbox_rows_that_are_done_with(apps):
 
 
 @pytest.mark.direct_connection
-def test_workers_purge_a_large_inbox_in_small_indexed_batches_and_wait_for_no_lock(postgres_url):
-    first, second, old, recent = SyncApp(postgres_url), SyncApp(postgres_url), 3500, 20_000
+def test_workers_purge_a_large_inbox_in_small_indexed_batches_and_wait_for_no_lock(server_url):
+    first, second, old, recent = SyncApp(server_url), SyncApp(server_url), 3500, 20_000
     open_shop(first)
     open_shop(second)
-    with connect(postgres_url) as connection:
+    with connect(server_url) as connection:
         # A table this small is quickest to read whole, so the planner is told to use an index if one will serve.
         connection.execute(f"""
             ALTER DATABASE {connection.info.dbname} SET enable_seqscan = off;
@@ -279,7 +279,7 @@ def test_workers_purge_a_large_inbox_in_small_indexed_batches_and_wait_for_no_lo
         assert sum(batches()) == old and max(batches()) <= 1000
     first.close()
     second.close()
-    assert table_activity(postgres_url, "relayer_inbox").read < 10 * old
+    assert table_activity(server_url, "relayer_inbox").read < 10 * old
 
 
 def test_every_loop_resumes_after_the_database_restarts_and_no_attempt_is_spent(own_postgres, api):

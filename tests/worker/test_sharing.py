@@ -37,8 +37,8 @@ def slow_pings(app, gate, **options):
     return app.consumer("pings").handler(slow, **options)
 
 
-def test_a_quick_consumer_gets_the_next_free_thread_and_keeps_it(postgres_app, gate):
-    app = postgres_app
+def test_a_quick_consumer_gets_the_next_free_thread_and_keeps_it(server_app, gate):
+    app = server_app
     open_shop(app, slow_pings(app, gate))
     app.post(*[Ping()] * 80)
     with app.worker(concurrency=4, poll_interval=POLL):
@@ -70,8 +70,8 @@ def test_with_one_thread_consumers_get_equal_time_not_equal_turns(app):
 
 
 @pytest.mark.parametrize("size", [1, 8])
-def test_other_sagas_run_past_a_long_queue_for_one(postgres_app, gate, size):
-    app = postgres_app
+def test_other_sagas_run_past_a_long_queue_for_one(server_app, gate, size):
+    app = server_app
     saga = Counting(lambda order, step, ctx: gate.enter("hot") if order.id == 0 else None)
     open_shop(app, app.consumer("orders").saga(saga).batch(size))
     app.post(*[Step(0)] * 1000, Step(1))
@@ -98,16 +98,16 @@ def test_sagas_take_turns_when_those_with_long_queues_could_fill_every_thread(ap
     assert ran.index(busy) <= 2 * busy
 
 
-def test_a_long_queue_for_one_saga_is_worked_off_with_no_poll(postgres_app):
-    app, done = postgres_app, Event()
+def test_a_long_queue_for_one_saga_is_worked_off_with_no_poll(server_app):
+    app, done = server_app, Event()
     open_shop(app, app.consumer("orders").saga(Counting(lambda order, step, ctx: order.count == 300 and done.set())))
     app.post(*[Step(0)] * 300)
     with app.worker(concurrency=4, poll_interval=timedelta(hours=1)):
         done.wait()
 
 
-def test_outside_calls_of_a_batched_consumer_run_side_by_side(postgres_app):
-    app, all_four = postgres_app, Barrier(4)
+def test_outside_calls_of_a_batched_consumer_run_side_by_side(server_app):
+    app, all_four = server_app, Barrier(4)
 
     def call(ping: Ping, ctx):
         all_four.wait()

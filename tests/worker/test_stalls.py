@@ -84,8 +84,8 @@ def test_an_outside_call_keeps_its_claim_for_as_long_as_it_runs(apps, blocks_its
     other.close()
 
 
-def test_a_worker_does_not_take_over_its_own_outside_call_after_an_outage(postgres_app):
-    app, calls, returns = postgres_app, [], Event()
+def test_a_worker_does_not_take_over_its_own_outside_call_after_an_outage(server_app):
+    app, calls, returns = server_app, [], Event()
 
     def call(ping: Ping, ctx):
         calls.append(ping)
@@ -126,8 +126,8 @@ def test_a_takeover_is_void_if_the_first_worker_renews_in_time(url):
     other.close()
 
 
-def test_outside_calls_that_a_dead_worker_left_run_again_side_by_side(postgres_app):
-    app, all_four = postgres_app, Barrier(4)
+def test_outside_calls_that_a_dead_worker_left_run_again_side_by_side(server_app):
+    app, all_four = server_app, Barrier(4)
 
     def call(ping: Ping, ctx):
         all_four.wait()
@@ -269,39 +269,39 @@ def test_a_urls_options_work_or_are_refused_by_name(postgres_url, driver):
 
 @pytest.mark.direct_connection
 @pytest.mark.parametrize("wrong", [{"database": "no_such_one"}, {"username": "no_such_one"}])
-def test_a_database_or_a_login_that_does_not_exist_is_not_waited_for(postgres_apps, postgres_url, wrong):
-    app = postgres_apps(with_parts(postgres_url, **wrong))
+def test_a_database_or_a_login_that_does_not_exist_is_not_waited_for(server_apps, postgres_url, wrong):
+    app = server_apps(with_parts(postgres_url, **wrong))
     app.consumer("pings").handler(note).build()
     with pytest.raises(DatabaseUnavailableError, match="no_such_one"):
         app.worker().run()
 
 
-def test_a_worker_waits_for_a_database_that_is_down_at_its_start(postgres_apps, direct_postgres_url):
-    direct = postgres_apps(direct_postgres_url)
+def test_a_worker_waits_for_a_database_that_is_down_at_its_start(server_apps, direct_postgres_url):
+    direct = server_apps(direct_postgres_url)
     open_shop(direct, direct.consumer("pings").handler(note))
     direct.post(Ping())
     with Proxy(direct_postgres_url) as proxy:
         proxy.refuse()
-        app = postgres_apps(proxy.url)
+        app = server_apps(proxy.url)
         app.consumer("pings").handler(note).build()
         with app.worker(poll_interval=POLL):
             proxy.accept()
             wait_until(lambda: notes(direct))
 
 
-def test_a_wrong_set_up_that_an_outage_hid_stops_the_worker(postgres_apps, direct_postgres_url, caplog):
+def test_a_wrong_set_up_that_an_outage_hid_stops_the_worker(server_apps, direct_postgres_url, caplog):
     with Proxy(direct_postgres_url) as proxy:
         proxy.refuse()
-        app = postgres_apps(proxy.url)
+        app = server_apps(proxy.url)
         app.consumer("pings").handler(note).build()
         with pytest.raises(ConfigurationError, match="no relayer tables"):
             together(app.worker().run, lambda: (wait_until(lambda: "keeps trying" in caplog.text), proxy.accept()))
 
 
 @pytest.mark.direct_connection
-def test_a_worker_ends_a_silent_transaction_that_the_server_has_stopped_timing(postgres_app, postgres_url, monkeypatch):
+def test_a_worker_ends_a_silent_transaction_that_the_server_has_stopped_timing(server_app, postgres_url, monkeypatch):
     monkeypatch.setattr("relayer_sagas.worker.upkeep._PATROL_SECONDS", 0.1)
-    app, frozen = postgres_app, SyncApp(postgres_url)
+    app, frozen = server_app, SyncApp(postgres_url)
     open_shop(app, app.consumer("pings").handler(note))
     app.post(Ping())
     with ConnectionSlot(database_of(frozen)) as slot, connect(postgres_url, autocommit=False) as bystander:

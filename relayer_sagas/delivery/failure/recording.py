@@ -32,6 +32,8 @@ def record(dialect: Dialect, connection: Connection, row: QueuedMessage, verdict
     row.lacks_key = isinstance(error, MissingKeyError) and verdict.at is not None
     if verdict.at and row.lacks_key:
         _write_texts(connection, partial(outbox.leave, tables, connection, row, verdict.at), summary(error))
+        if row.saga_id and not row.self_addressed:  # it may be the reply that they wait for
+            timeouts.put_off(tables, connection, row.saga_id, None, verdict.at + _HEAD_START)
         return False
     if verdict.at and (verdict.outcome is Outcome.RETRYING or isinstance(error, Defer)):
         if isinstance(error, Defer):

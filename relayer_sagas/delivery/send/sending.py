@@ -17,7 +17,7 @@ from relayer_sagas.delivery.unit_of_work import unit_of
 from relayer_sagas.storage import compat, schema
 from relayer_sagas.storage.compat import is_committing
 from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.urls import label_of
+from relayer_sagas.storage.urls import kind_of, label_of
 
 
 def sync_session_of(session: Any) -> Session:
@@ -160,7 +160,7 @@ def _bind_arguments(session: Session, database: Database) -> dict[str, Any]:
 
 def _is_same_database(one: URL, other: URL) -> bool:
     """False only where they surely differ: one server has many addresses, and a pooler may rename its databases."""
-    if one.get_backend_name() != other.get_backend_name():
+    if kind_of(one) != kind_of(other):
         return False
     if one.get_backend_name() == "sqlite":
         return Path(one.database or "").resolve() == Path(other.database or "").resolve()

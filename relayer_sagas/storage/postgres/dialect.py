@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -75,8 +76,9 @@ class PostgresDialect(UpsertingDialect):
     def prepare_side_engine(self, engine: Engine) -> None:
         engines.close_without_waiting(engine)
 
-    def lock_schema(self, connection: Connection) -> None:
+    def lock_schema(self, connection: Connection) -> AbstractContextManager[object]:
         connection.execute(select(func.pg_advisory_xact_lock(_CREATION_LOCK)))
+        return nullcontext()
 
     def locate_tables(self, connection: Connection) -> None:
         if self.tables.schema is None:

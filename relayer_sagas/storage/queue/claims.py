@@ -8,25 +8,27 @@ from itertools import zip_longest
 from typing import Any
 
 from sqlalchemy import (
-    BindParameter,
     ColumnElement,
     Connection,
     Executable,
     Integer,
     TextClause,
     bindparam,
+    case,
     func,
     or_,
     select,
     text,
-    tuple_,
+    update,
 )
 from sqlalchemy import Row as Record
 
+from relayer_sagas.storage import locking
+from relayer_sagas.storage.locking import by_index
 from relayer_sagas.storage.queue import order_groups, pauses
 from relayer_sagas.storage.queue.outbox import new_claim
 from relayer_sagas.storage.records import Claimed, ClaimRequest, Position, Skip, Stored, read_queued
-from relayer_sagas.storage.sql import columns, statement
+from relayer_sagas.storage.sql import beyond, columns, statement
 from relayer_sagas.storage.tables import QUEUED_COLUMNS, Tables
 from relayer_sagas.storage.types import UtcDateTime
 
@@ -73,23 +75,23 @@ def lock_and_claim(tables: Tables, connection: Connection, request: ClaimRequest
     where = [or_(outbox.c.claimed_until.is_(None), outbox.c.claimed_until <= now)]
     where += [or_(outbox.c.subject.is_(None), outbox.c.subject.not_in(skip.saga_ids))] if skip else []
     since = func.coalesce(outbox.c.due_at, outbox.c.ready_at)
-    own = (
-        select(-func.coalesce(outbox.c.priority, 0), since, outbox.c.seq)
-        .where(*where)
-        .with_for_update(skip_locked=True)
-    )
+    own = select(outbox.c.seq, -func.coalesce(outbox.c.priority, 0), since).where(*where)
     is_due = outbox.c.due_at <= now
-    candidates = (
-        own.where(is_due, *(_after(tables, skip) if skip else ())).order_by(outbox.c.due_at, outbox.c.seq),
-        own.where(outbox.c.lane.is_not(None)).order_by(outbox.c.lane, outbox.c.ready_at, outbox.c.seq),
-        own.where(is_due, IS_URGENT).order_by(outbox.c.due_at),
-    )
+    candidates = {
+        "due": own.where(is_due, *(_after(tables, skip) if skip else ())).order_by(outbox.c.due_at, outbox.c.seq),
+        "lane": own.where(outbox.c.lane.is_not(None)).order_by(outbox.c.lane, outbox.c.ready_at, outbox.c.seq),
+        "urgent": own.where(is_due, IS_URGENT).order_by(outbox.c.due_at),
+    }
     due = {}
     for consumer, quota in request.quotas.items():
-        queries = (each.where(outbox.c.consumer == consumer, pauses.lacks(tables, consumer)) for each in candidates)
-        due[consumer] = [
-            each.seq for each in sorted({one for each in queries for one in connection.execute(each.limit(quota))})
-        ]
+        found = set[tuple[int, datetime, int]]()
+        for index, each in candidates.items():
+            query = each.where(outbox.c.consumer == consumer, pauses.lacks(tables, consumer))
+            locked = locking.lock(
+                connection, by_index(query, outbox, f"relayer_outbox_{index}"), limit=quota, skips=True
+            )
+            found.update((rank, moment, seq) for seq, rank, moment in locked)
+        due[consumer] = [seq for _, _, seq in sorted(found)]
     records = claim_locked(tables, connection, request, take_turns(request, due), now)
     looked_to = max(record.due_at for record in records) - _INSTANT if len(records) == request.limit else now
     skipped_to = skip.after if skip else None
@@ -101,25 +103,34 @@ def lock_and_claim(tables: Tables, connection: Connection, request: ClaimRequest
 def claim_locked(
     tables: Tables, connection: Connection, request: ClaimRequest, seqs: Sequence[int], now: datetime
 ) -> Sequence[Record[Any]]:
-    if not seqs:
-        return ()
     claiming, reading = _by_number(tables)
-    connection.execute(claiming, values(request, now) | {"seqs": seqs})
-    return connection.execute(reading, {"seqs": seqs}).all()
+    given, records = values(request, now), list[Record[Any]]()
+    for some in locking.in_pieces(seqs):
+        connection.execute(claiming, {"token": given["claim"], "until": given["until"], "seqs": some})
+        records += connection.execute(reading, {"seqs": some})
+    return records
 
 
 @cache
 def _by_number(tables: Tables) -> tuple[Executable, Executable]:
-    chosen: BindParameter[Any] = bindparam("seqs", expanding=True)
-    claiming = statement(tables, f"{_CLAIM} WHERE seq IN :seqs").bindparams(
-        chosen, bindparam("until", type_=UtcDateTime)
-    )
-    reading = statement(tables, f"SELECT {_RETURNED_SQL} FROM {{outbox}} WHERE seq IN :seqs").bindparams(chosen)
-    return claiming, _typed(tables, reading)
+    """As `_CLAIM` and `_RETURNED_SQL`."""
+    outbox, row = tables.outbox, tables.outbox.c
+    chosen = row.seq.in_(bindparam("seqs", expanding=True))
+    changes: dict[str, Any] = {
+        "starts": case((row.claim.is_(None), row.starts), else_=func.coalesce(row.starts, 0)),
+        "claim": func.coalesce(row.claim, bindparam("token", type_=row.claim.type)),
+        "claimed_until": bindparam("until"),
+        "due_at": func.coalesce(row.due_at, row.ready_at),
+        "lane": None,
+    }
+    size = func.length(row.body, type_=Integer) + func.coalesce(func.length(row.headers), 0)
+    read = (case((size <= _SMALL, row[name])).label(name) if name in _COMPUTED else row[name] for name in _RETURNED)
+    claiming = by_index(update(outbox).where(chosen).ordered_values(*changes.items()), outbox)
+    return claiming, select(*read, size.label("size")).where(chosen)
 
 
 def _after(tables: Tables, skip: Skip) -> list[ColumnElement[bool]]:
-    return [tuple_(tables.outbox.c.due_at, tables.outbox.c.seq) > skip.after] if skip.after else []
+    return [beyond((tables.outbox.c.due_at, tables.outbox.c.seq), skip.after)] if skip.after else []
 
 
 def _last_skipped(

@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Table, delete, insert, literal, select
 from sqlalchemy import Row as Record
 
+from relayer_sagas.storage import locking
 from relayer_sagas.storage.records import QueuedMessage
 from relayer_sagas.storage.sql import columns
 from relayer_sagas.storage.tables import ADDRESSED_COLUMNS, Tables
@@ -42,7 +43,7 @@ def lock(tables: Tables, connection: Connection, where: Conditions, limit: int |
     """The first that match, locked in the order of their ids, so that two bulk operations cannot deadlock."""
     table = tables.dead_letters
     query = select(*columns(table, ("seq", "consumer", "type", "message_id"))).where(*where)
-    return list(connection.execute(query.order_by(table.c.seq).limit(limit).with_for_update()))
+    return list(locking.lock(connection, query.order_by(table.c.seq), limit=limit))
 
 
 def replay(tables: Tables, connection: Connection, seqs: Collection[int], now: datetime) -> None:
@@ -50,7 +51,7 @@ def replay(tables: Tables, connection: Connection, seqs: Collection[int], now: d
     table, names = tables.dead_letters, (*ADDRESSED_COLUMNS, "seq", "created_at")
     chosen = select(*columns(table, names), literal(now, UtcDateTime)).where(table.c.seq.in_(seqs))
     connection.execute(insert(tables.outbox).from_select([*names, "due_at"], chosen))
-    connection.execute(delete(table).where(table.c.seq.in_(seqs)))
+    locking.change(connection, delete(table).where(table.c.seq.in_(seqs)))
 
 
 def addressed_columns(table: Table, *, with_body: bool) -> list[ColumnElement[Any]]:

@@ -5,6 +5,7 @@ from datetime import datetime
 from sqlalchemy import Connection, delete, insert, select, tuple_, update
 from sqlalchemy.exc import IntegrityError
 
+from relayer_sagas.storage import locking
 from relayer_sagas.storage.records import QueuedMessage
 from relayer_sagas.storage.tables import Tables
 
@@ -31,8 +32,8 @@ def purge(tables: Tables, connection: Connection, before: datetime, limit: int) 
     key = (inbox.c.message_id, inbox.c.scope)
     old = select(*key).where(inbox.c.received_at < before, inbox.c.pending.is_(None)).order_by(inbox.c.received_at)
     # Two statements, so that no plan can run the limited query twice.
-    found = connection.execute(old.limit(limit).with_for_update(skip_locked=True)).all()
+    found = locking.lock(connection, old, limit=limit, skips=True)
     if found:
         ids = inbox.c.message_id.in_([record.message_id for record in found])
-        connection.execute(delete(inbox).where(ids, tuple_(*key).in_([tuple(record) for record in found])))
+        locking.change(connection, delete(inbox).where(ids, tuple_(*key).in_([tuple(record) for record in found])))
     return len(found)

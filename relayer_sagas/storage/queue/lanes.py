@@ -7,13 +7,15 @@ that a sender did not know to put in a lane, are moved there a page at a time.
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
-from functools import cache
+from functools import cache, partial
 from itertools import zip_longest
 from math import ceil
 from typing import Any
 
-from sqlalchemy import Connection, Executable, Integer, bindparam, or_, select, update
+from sqlalchemy import Connection, Integer, bindparam, or_, select, update
 
+from relayer_sagas.storage import locking
+from relayer_sagas.storage.locking import by_index
 from relayer_sagas.storage.queue import claims, pauses
 from relayer_sagas.storage.records import Claimed, ClaimRequest, LaneRule, LaneTurns, lane_of
 from relayer_sagas.storage.sql import statement
@@ -29,9 +31,12 @@ def has_any(tables: Tables, connection: Connection, consumer: str, now: datetime
 
 
 def first(tables: Tables, connection: Connection, consumer: str, most: int) -> list[str]:
-    return list(
-        connection.scalars(_statements(tables)["lanes"], {"of": consumer, "after": "", "before": "~", "most": most})
-    )
+    return _between(tables, connection, consumer, "", "~", most)
+
+
+def _between(tables: Tables, connection: Connection, consumer: str, after: str, before: str, most: int) -> list[str]:
+    query = _statements(tables)["distinct lanes" if locking.goes_by_key(connection) else "lanes"]
+    return list(connection.scalars(query, {"of": consumer, "after": after, "before": before, "most": most}))
 
 
 def claim(
@@ -60,8 +65,9 @@ def claim(
 def _take_in(tables: Tables, connection: Connection, consumer: str, rule: LaneRule, now: datetime) -> bool:
     """Returns whether more may be due."""
     steps, values = _statements(tables), {"of": consumer, "now": now}
-    due = connection.execute(steps["due"], values).all()
-    records = {*due, *connection.execute(steps["urgent"], values)} if len(due) == _PAGE else due
+    page = partial(locking.lock, connection, values=values, limit=_PAGE, skips=True)
+    due = page(steps["due"])
+    records = {*due, *page(steps["urgent"])} if len(due) == _PAGE else due
     if moves := [{"of": each.seq, "to": lane_of(rule, each.priority, each.type, each.tenant)} for each in records]:
         connection.execute(steps["move"], moves)
     return len(due) == _PAGE
@@ -71,12 +77,7 @@ def _pages(
     tables: Tables, connection: Connection, consumer: str, turns: LaneTurns, size: int
 ) -> Iterator[tuple[str, list[str], bool]]:
     """For each priority from the highest, its lanes that are next in turn, and whether all have now been seen."""
-
-    def between(after: str, before: str, most: int) -> list[str]:
-        values = {"of": consumer, "after": after, "before": before, "most": most}
-        return list(connection.scalars(_statements(tables)["lanes"], values))
-
-    passed = ""
+    between, passed = partial(_between, tables, connection, consumer), ""
     while head := between(passed, "~", size):
         rank = head[0].partition("\t")[0]
         passed = f"{rank}\n"  # a lane begins with its rank and a tab
@@ -99,8 +100,9 @@ def _pick(
     found: list[Sequence[int]] = []
     for lane in lanes:
         most = min(ceil(quota / len(lanes)), quota - sum(map(len, found)))
-        values = {"of": consumer, "in_lane": lane, "now": now, "most": most}
-        found.append(connection.scalars(_statements(tables)["heads"], values).all())
+        values = {"of": consumer, "in_lane": lane, "now": now}
+        heads = locking.lock(connection, _statements(tables)["heads"], values, limit=most, skips=True)
+        found.append([each.seq for each in heads])
         if sum(map(len, found)) == quota:
             last = lane
             break
@@ -108,7 +110,7 @@ def _pick(
 
 
 @cache
-def _statements(tables: Tables) -> dict[str, Executable]:
+def _statements(tables: Tables) -> dict[str, Any]:
     outbox, now = tables.outbox, bindparam("now", type_=tables.outbox.c.due_at.type)
     is_own, is_free = (
         outbox.c.consumer == bindparam("of"),
@@ -128,12 +130,18 @@ def _statements(tables: Tables) -> dict[str, Executable]:
             UNION ALL SELECT ({following.format("found.name")}), place + 1 FROM found
             WHERE name IS NOT NULL AND place < :most)
         SELECT name FROM found WHERE name IS NOT NULL ORDER BY place"""
+    # MySQL steps from lane to lane by itself, and cannot use an index for that recursion.
+    distinct = select(outbox.c.lane).where(
+        is_own, outbox.c.lane > bindparam("after"), outbox.c.lane < bindparam("before")
+    )
+    distinct = distinct.group_by(outbox.c.consumer, outbox.c.lane).order_by(outbox.c.consumer, outbox.c.lane)
     moved: list[Any] = [(outbox.c.ready_at, outbox.c.due_at), (outbox.c.due_at, None), (outbox.c.lane, bindparam("to"))]
     return {
         "any": select(has_rows & pauses.lacks(tables, bindparam("of"))),
-        "due": due.order_by(outbox.c.due_at, outbox.c.seq).limit(_PAGE).with_for_update(skip_locked=True),
-        "urgent": due.where(claims.IS_URGENT).order_by(outbox.c.due_at).limit(_PAGE).with_for_update(skip_locked=True),
+        "due": by_index(due.order_by(outbox.c.due_at, outbox.c.seq), outbox, "relayer_outbox_due"),
+        "urgent": by_index(due.where(claims.IS_URGENT).order_by(outbox.c.due_at), outbox, "relayer_outbox_urgent"),
         "move": update(outbox).where(outbox.c.seq == bindparam("of")).ordered_values(*moved),
         "lanes": statement(tables, lanes),
-        "heads": heads.limit(bindparam("most", type_=Integer)).with_for_update(skip_locked=True),
+        "distinct lanes": by_index(distinct.limit(bindparam("most", type_=Integer)), outbox, "relayer_outbox_lane"),
+        "heads": by_index(heads, outbox, "relayer_outbox_lane"),
     }

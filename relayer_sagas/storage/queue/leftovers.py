@@ -5,13 +5,14 @@ from functools import cache
 
 from sqlalchemy import ColumnElement, Connection, Table, and_, bindparam, delete, exists, or_
 
+from relayer_sagas.storage import locking
 from relayer_sagas.storage.tables import Tables
 
 
 def remove(tables: Tables, connection: Connection, saga_ids: Sequence[str]) -> None:
     """Its history, its progress and what it sent to itself. Messages to its key are for the new saga."""
     for table, where in _places(tables):
-        connection.execute(delete(table).where(where), {"started": saga_ids})
+        locking.change(connection, delete(table).where(where), {"started": saga_ids}, skips=table is tables.outbox)
 
 
 def exist(tables: Tables) -> ColumnElement[bool]:

@@ -20,15 +20,20 @@ from sqlalchemy import (
     FromClause,
     Select,
     Table,
+    Update,
     and_,
     bindparam,
+    func,
     or_,
     select,
+    union_all,
     update,
 )
 from sqlalchemy.sql.expression import ScalarSelect
 
+from relayer_sagas.storage import locking
 from relayer_sagas.storage.records import QueuedMessage
+from relayer_sagas.storage.sql import in_index_order
 from relayer_sagas.storage.tables import Tables
 
 # A row whose only predecessor is running cannot be parked. It steps back this far, and the predecessor's end wakes it.
@@ -37,26 +42,37 @@ _STEP_BACK = timedelta(milliseconds=200)
 
 def keep_heads(tables: Tables, connection: Connection, rows: list[QueuedMessage], now: datetime) -> list[QueuedMessage]:
     """Of these claimed rows, return those that may run; give the others back, parked with all that follows them."""
-    in_group = [row.seq for row in rows if row.order_group]
+    in_group, by_key = [row.seq for row in rows if row.order_group], locking.goes_by_key(connection)
     if not in_group:
         return rows
-    behind = set(connection.scalars(_find_behind(tables), {"seqs": in_group}))
+    behind = (
+        _behind_by_key(tables, connection, rows)
+        if by_key
+        else set(connection.scalars(_find_behind(tables), {"seqs": in_group}))
+    )
     if not behind:
         return rows
-    connection.execute(_step_back(tables), {"seqs": list(behind), "then": now + _STEP_BACK})
+    locking.change(connection, _step_back(tables), {"seqs": list(behind), "then": now + _STEP_BACK})
     firsts: dict[str | None, int] = {}
     for row in rows:
         if row.seq is not None and row.seq in behind:
             firsts[row.order_group] = min(row.seq, firsts.get(row.order_group, row.seq))
-    connection.execute(
-        _park(tables), [{"of_group": order_group, "first": first} for order_group, first in firsts.items()]
-    )
+    if by_key:
+        for order_group, first in firsts.items():
+            _park_by_key(tables, connection, order_group, first)
+    else:
+        connection.execute(_park(tables), [{"of_group": group, "first": first} for group, first in firsts.items()])
     return [row for row in rows if row.seq not in behind]
 
 
 def advance(tables: Tables, connection: Connection, order_groups: Collection[str], now: datetime) -> None:
     """Wake the next row of each group. Call it after deleting a row of the group, in a later statement."""
-    if order_groups:
+    if order_groups and locking.goes_by_key(connection):
+        finding, waking = _advance_by_key(tables)
+        for group in order_groups:
+            if seq := connection.scalar(finding, {"of_group": group}):
+                connection.execute(waking, {"first": seq, "now": now})
+    elif order_groups:
         connection.execute(_advance(tables), [values for _, values in advancing(tables, order_groups, now)])
 
 
@@ -65,10 +81,39 @@ def advancing(tables: Tables, groups: Collection[str], now: datetime | None) -> 
     return [(_advance(tables), {"of_group": group, "now": now}) for group in groups]
 
 
+def _in_order(table: FromClause, order_group: object) -> Select[Any]:
+    return select(table.c.seq).where(in_index_order(table.c.line, order_group)).order_by(table.c.line, table.c.seq)
+
+
 def _first_of(table: FromClause, order_group: ColumnElement[str]) -> Select[Any]:
-    """With `=`, statistics taken while one group filled the table would send the planner through all of it."""
-    in_group = select(table.c.seq).where(table.c.line >= order_group, table.c.line <= order_group)
-    return in_group.order_by(table.c.line, table.c.seq).limit(1)
+    return _in_order(table, order_group).limit(1)
+
+
+def _behind_by_key(tables: Tables, connection: Connection, rows: list[QueuedMessage]) -> set[int | None]:
+    """One statement, so that a row on its way between the two tables is seen."""
+    groups, firsts = list({row.order_group for row in rows if row.order_group}), dict[str | None, int]()
+    for group, seq in connection.execute(_firsts(tables), {"groups": groups}):
+        firsts[group] = min(seq, firsts.get(group, seq))
+    return {row.seq for row in rows if row.order_group and firsts[row.order_group] != row.seq}
+
+
+@cache
+def _firsts(tables: Tables) -> Executable:
+    def of(table: Table) -> Select[Any]:
+        chosen = table.c.line.in_(bindparam("groups", expanding=True))
+        return select(table.c.line, func.min(table.c.seq)).where(chosen).group_by(table.c.line)
+
+    return union_all(of(tables.outbox), of(tables.dead_letters))
+
+
+def _park_by_key(tables: Tables, connection: Connection, order_group: str | None, first: int) -> None:
+    """As `_park`. MySQL's UPDATE cannot read its own table."""
+    outbox = tables.outbox
+    heads = (_in_order(table, order_group) for table in (outbox, tables.dead_letters))
+    if held := [each.seq for query in heads for each in locking.lock(connection, query, limit=1, skips=True)]:
+        is_follower = (outbox.c.line == order_group, outbox.c.seq >= first, outbox.c.seq > min(held))
+        parking = update(outbox).where(*is_follower, outbox.c.due_at.is_not(None), outbox.c.claim.is_(None))
+        locking.change(connection, parking.values(due_at=None), skips=True)
 
 
 @cache
@@ -79,7 +124,7 @@ def _find_behind(tables: Tables) -> Executable:
 
 
 @cache
-def _step_back(tables: Tables) -> Executable:
+def _step_back(tables: Tables) -> Update:
     outbox = tables.outbox
     chosen = outbox.c.seq.in_(bindparam("seqs", expanding=True))
     return update(outbox).where(chosen).values(claim=None, claimed_until=None, due_at=bindparam("then"))
@@ -105,10 +150,24 @@ def _park(tables: Tables) -> Executable:
 
 @cache
 def _advance(tables: Tables) -> Executable:
-    outbox, row = tables.outbox, tables.outbox.alias("waiting")
-    # Claimed rows are passed over: one may be leaving at this moment, and each would leave the waking to the other.
+    return _wake(tables, _next_of_group(tables).scalar_subquery())
+
+
+@cache
+def _advance_by_key(tables: Tables) -> tuple[Executable, Executable]:
+    return _next_of_group(tables), _wake(tables, bindparam("first"))
+
+
+def _next_of_group(tables: Tables) -> Select[Any]:
+    """Claimed rows are passed over: one may be leaving at this moment, and each would leave the waking to the other."""
+    row = tables.outbox.alias("waiting")
     first = _first_of(row, bindparam("of_group")).where(row.c.claim.is_(None))
-    # This waits for its lock, or the wake-up could be lost. Only a claim can hold an unclaimed row, and it never waits.
+    return locking.by_index(first, row, "relayer_outbox_line")
+
+
+def _wake(tables: Tables, seq: ColumnElement[int]) -> Executable:
+    """It waits for its lock, or the wake-up could be lost. Only a claim can hold an unclaimed row, and never waits."""
+    outbox = tables.outbox
     is_waiting = or_(outbox.c.due_at.is_(None), and_(outbox.c.attempts == 0, outbox.c.deferred_since.is_(None)))
-    chosen = (outbox.c.seq == first.scalar_subquery(), outbox.c.claim.is_(None), outbox.c.lane.is_(None), is_waiting)
+    chosen = (outbox.c.seq == seq, outbox.c.claim.is_(None), outbox.c.lane.is_(None), is_waiting)
     return update(outbox).where(*chosen).values(due_at=bindparam("now"))

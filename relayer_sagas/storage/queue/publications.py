@@ -3,9 +3,11 @@
 from collections.abc import Collection, Sequence
 from datetime import datetime
 from functools import cache
+from typing import Any
 
-from sqlalchemy import Connection, Executable, bindparam, delete, select, update
+from sqlalchemy import Connection, Delete, Executable, Select, bindparam, delete, select, update
 
+from relayer_sagas.storage import locking
 from relayer_sagas.storage.queue import pauses
 from relayer_sagas.storage.records import QueuedMessage
 from relayer_sagas.storage.tables import Tables
@@ -14,7 +16,7 @@ from relayer_sagas.storage.tables import Tables
 def lock(tables: Tables, connection: Connection, rows: Sequence[QueuedMessage]) -> list[QueuedMessage]:
     """Returns the rows whose claims still stand; none if their route is paused."""
     values = {"seqs": [row.seq for row in rows], "claims": list({row.claim for row in rows})}
-    standing = {(record.seq, record.claim) for record in connection.execute(_lock(tables), values)}
+    standing = {(record.seq, record.claim) for record in locking.lock(connection, _lock(tables), values)}
     return [row for row in rows if (row.seq, row.claim) in standing]
 
 
@@ -25,18 +27,15 @@ def renew(tables: Tables, connection: Connection, rows: Collection[QueuedMessage
 def remove(tables: Tables, connection: Connection, rows: Collection[QueuedMessage]) -> None:
     """Delete published rows. No claim fences this: whoever holds one now has nothing left to do."""
     if rows:
-        connection.execute(_remove(tables), {"seqs": [row.seq for row in rows]})
+        locking.change(connection, _remove(tables), {"seqs": [row.seq for row in rows]})
 
 
 @cache
-def _lock(tables: Tables) -> Executable:
+def _lock(tables: Tables) -> Select[Any]:
     table = tables.outbox
     chosen = table.c.seq.in_(bindparam("seqs", expanding=True)), table.c.claim.in_(bindparam("claims", expanding=True))
     return (
-        select(table.c.seq, table.c.claim)
-        .where(*chosen, pauses.lacks(tables, table.c.consumer))
-        .order_by(table.c.seq)
-        .with_for_update()
+        select(table.c.seq, table.c.claim).where(*chosen, pauses.lacks(tables, table.c.consumer)).order_by(table.c.seq)
     )
 
 
@@ -48,5 +47,5 @@ def _renew(tables: Tables) -> Executable:
 
 
 @cache
-def _remove(tables: Tables) -> Executable:
+def _remove(tables: Tables) -> Delete:
     return delete(tables.outbox).where(tables.outbox.c.seq.in_(bindparam("seqs", expanding=True)))

@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, CompoundSelect, Connection, Table, and_, bindparam, select, union, update
 from sqlalchemy import Row as Record
 
+from relayer_sagas.storage import locking
 from relayer_sagas.storage.queue import dead_letters
 from relayer_sagas.storage.records import WITHDRAWABLE, Link
 from relayer_sagas.storage.tables import Tables
@@ -34,13 +35,13 @@ def wake(tables: Tables, connection: Connection, saga_ids: Collection[str], now:
     def own(table: Table, *where: ColumnElement[bool]) -> list[Record[Any]]:
         query = select(table.c.seq, table.c.consumer).where(table.c.subject.in_(saga_ids), *where)
         is_notice = and_(table.c.link.is_not(None), table.c.link == Link.NOTICE.value, table.c.sender.in_(ended))
-        queries = (
-            query.where(each).with_for_update(skip_locked=True) for each in (table.c.step.is_not(None), is_notice)
-        )
-        return [record for each in queries for record in connection.execute(each)]
+        queries = (query.where(each) for each in (table.c.step.is_not(None), is_notice))
+        return [record for each in queries for record in locking.lock(connection, each, skips=True)]
 
     if asleep := own(outbox, outbox.c.due_at > now):
-        connection.execute(update(outbox).where(outbox.c.seq.in_([each.seq for each in asleep])).values(due_at=now))
+        locking.change(
+            connection, update(outbox).where(outbox.c.seq.in_([each.seq for each in asleep])).values(due_at=now)
+        )
     if failed := own(dead):
         dead_letters.replay(tables, connection, [each.seq for each in failed], now)
     return {each.consumer for each in (*asleep, *failed)}

@@ -9,9 +9,10 @@ from datetime import datetime
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Connection, Executable, bindparam, delete, func, insert, select
+from sqlalchemy import Connection, bindparam, delete, func, insert, select
 from sqlalchemy import Row as Record
 
+from relayer_sagas.storage import locking
 from relayer_sagas.storage.tables import Tables
 
 
@@ -25,7 +26,7 @@ def running(tables: Tables, connection: Connection, consumer: str, now: datetime
     outbox, records = tables.outbox, marked(tables, connection, consumer)
     if expired := [each.seq for each in records if each.claimed_until <= now]:
         unlocked = select(outbox.c.seq).where(outbox.c.seq.in_(expired), outbox.c.claimed_until <= now)
-        dead = set(connection.scalars(unlocked.with_for_update(skip_locked=True)))
+        dead = {each.seq for each in locking.lock(connection, unlocked, skips=True)}
         return [each for each in records if each.seq not in dead]
     return list(records)
 
@@ -41,7 +42,7 @@ def record_start(
 ) -> None:
     connection.execute(insert(tables.starts), {"name": name, "number": number, "expires_at": expires_at})
     if number > count:
-        connection.execute(_statements(tables)["forget"], {"of": name, "last": number - count})
+        locking.change(connection, _statements(tables)["forget"], {"of": name, "last": number - count})
 
 
 def count_starts(tables: Tables, connection: Connection, name: str, now: datetime) -> int:
@@ -50,18 +51,19 @@ def count_starts(tables: Tables, connection: Connection, name: str, now: datetim
 
 
 def purge(tables: Tables, connection: Connection, now: datetime) -> None:
-    connection.execute(delete(tables.starts).where(tables.starts.c.expires_at < now))
+    locking.change(connection, delete(tables.starts).where(tables.starts.c.expires_at < now))
 
 
 @cache
-def _statements(tables: Tables) -> dict[str, Executable]:
+def _statements(tables: Tables) -> dict[str, Any]:
     outbox, starts, of = tables.outbox, tables.starts, bindparam("of", type_=tables.starts.c.name.type)
     latest = starts.alias("latest")
     number = select(func.coalesce(func.max(latest.c.number), 0) + 1).where(latest.c.name == of).scalar_subquery()
     oldest = select(starts.c.expires_at).where(starts.c.name == of, starts.c.number == number - bindparam("count"))
     is_marked = (outbox.c.consumer == of, outbox.c.is_running.is_not(None), outbox.c.claim.is_not(None))
+    marked = select(*outbox.c["seq", "type", "tenant", "claimed_until"]).where(*is_marked)
     return {
-        "marked": select(*outbox.c["seq", "type", "tenant", "claimed_until"]).where(*is_marked),
+        "marked": locking.by_index(marked, outbox, "relayer_outbox_running"),
         "next": select(number, oldest.scalar_subquery()),
         "forget": delete(starts).where(starts.c.name == of, starts.c.number <= bindparam("last")),
     }

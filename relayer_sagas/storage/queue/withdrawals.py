@@ -11,6 +11,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Table, bindparam, delete, insert, literal, select
 from sqlalchemy import Row as Record
 
+from relayer_sagas.storage import locking
 from relayer_sagas.storage.queue import order_groups
 from relayer_sagas.storage.records import STARTS_CHILD, WITHDRAWABLE, QueuedMessage, scope_of
 from relayer_sagas.storage.sql import columns
@@ -33,7 +34,7 @@ def of_sagas(
         where = [table.c.sender.in_(saga_ids), table.c.sender.is_not(None), table.c.link.is_not(None)]
         where += [table.c.link.in_(WITHDRAWABLE), *([table.c.claim.is_(None)] if table is tables.outbox else [])]
         query = select(*columns(table, _DESCRIBED)).where(*where).order_by(table.c.sender, table.c.seq)
-        records = connection.execute(query.with_for_update(skip_locked=True)).all()
+        records = locking.lock(connection, query, skips=True)
         for start in range(0, len(records), _PAGE):
             page = records[start : start + _PAGE]
             _note(tables, connection, table, table.c.seq.in_([each.seq for each in page]), reason, now)
@@ -59,7 +60,7 @@ def cancel(tables: Tables, connection: Connection, copies: Sequence[Record[Any]]
     """Remove all of these copies of one message, or none, and then return None. Else as `of_sagas`'s second."""
     outbox, seqs = tables.outbox, [each.seq for each in copies]
     free = select(outbox.c.seq).where(outbox.c.seq.in_(seqs), outbox.c.claim.is_(None))
-    if len(connection.scalars(free.with_for_update(skip_locked=True)).all()) < len(seqs):
+    if len(locking.lock(connection, free, skips=True)) < len(seqs):
         return None
     inbox, first = tables.inbox, copies[0]
     for known in connection.execute(select(inbox).where(inbox.c.message_id == first.message_id)):
@@ -85,9 +86,9 @@ def _note(
 def _remove(tables: Tables, connection: Connection, table: Table, records: Sequence[Record[Any]]) -> None:
     """Their identities are freed, so that an id can be used again."""
     inbox, seqs = tables.inbox, [each.seq for each in records]
-    connection.execute(delete(table).where(table.c.seq.in_(bindparam("seqs", seqs, expanding=True))))
+    locking.change(connection, delete(table).where(table.c.seq.in_(bindparam("seqs", seqs, expanding=True))))
     ids = inbox.c.message_id.in_({each.message_id for each in records})
-    connection.execute(delete(inbox).where(ids, inbox.c.pending.in_(seqs)))
+    locking.change(connection, delete(inbox).where(ids, inbox.c.pending.in_(seqs)))
 
 
 def _advance(tables: Tables, connection: Connection, records: Sequence[Record[Any]], now: datetime) -> set[str]:

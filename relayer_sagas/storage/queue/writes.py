@@ -33,16 +33,19 @@ def write(tables: Tables, connection: Connection, work: WriteSet, cipher: Cipher
     if work.history:
         connection.execute(steps["record"], [entry.values(cipher) for entry in work.history])
     if work.sends:
-        rows = [
-            row.values(cipher)
-            | {"created_at": now, "due_at": None if is_parked or row.lane else _due_at(row, now)}
-            | {"lane": row.lane, "ready_at": now if row.lane else None}
-            for row, is_parked in with_parking(work.sends)
-        ]
-        connection.execute(steps["send"], rows)
+        connection.execute(steps["send"], rows_to_send(work, cipher, now))
     if has_parents:
         children.report(tables, connection, work.endings, now)
     order_groups.advance(tables, connection, work.order_groups, now)
+
+
+def rows_to_send(work: WriteSet, cipher: Cipher, now: datetime) -> list[dict[str, Any]]:
+    return [
+        row.values(cipher)
+        | {"created_at": now, "due_at": None if is_parked or row.lane else _due_at(row, now)}
+        | {"lane": row.lane, "ready_at": now if row.lane else None}
+        for row, is_parked in with_parking(work.sends)
+    ]
 
 
 def _look(query: Executable, connection: Connection, work: WriteSet) -> Sequence[bool]:

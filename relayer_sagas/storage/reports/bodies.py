@@ -6,6 +6,8 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, LargeBinary, Table, bindparam, func, literal, select, tuple_, update
 
 from relayer_sagas.messages.encryption import STORED_EMPTY
+from relayer_sagas.storage import locking
+from relayer_sagas.storage.sql import beyond
 from relayer_sagas.storage.tables import Tables
 
 Place = tuple[Any, ...]  # a row's primary key
@@ -25,17 +27,16 @@ def page(connection: Connection, table: Table, head: bytes, after: Place | None,
     """The next rows, whatever their key, so that no statement runs long: each one's key, `size` and `is_old`."""
     described = (func.length(table.c.body).label("size"), _is_old(table, head).label("is_old"))
     query = select(*table.primary_key, *described).order_by(*table.primary_key).limit(limit)
-    return connection.execute(query if after is None else query.where(tuple_(*table.primary_key) > after)).all()
+    return connection.execute(query if after is None else query.where(beyond(list(table.primary_key), after))).all()
 
 
 def rewrite(connection: Connection, table: Table, places: Sequence[Place], new: Callable[[bytes], bytes | None]) -> int:
     """Give these rows new bodies, but for those that are in use, and those for which `new` returns None."""
     key = list(table.primary_key)
     chosen = key[0].in_([place[0] for place in places]) if len(key) == 1 else tuple_(*key).in_(places)
-    locking = select(*key, table.c.body).where(chosen).with_for_update(skip_locked=True, key_share=True)
     changes = [
         {"body": body, **{f"of_{column.name}": value for column, value in zip(key, place, strict=True)}}
-        for *place, old in connection.execute(locking).all()
+        for *place, old in locking.lock(connection, select(*key, table.c.body).where(chosen), skips=True)
         if (body := new(bytes(old))) is not None
     ]
     if changes:

@@ -5,13 +5,14 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, insert, select, update
 
+from relayer_sagas.storage import locking
 from relayer_sagas.storage.tables import Tables
 
 
 def begin(tables: Tables, connection: Connection, id: str, now: datetime, until: datetime) -> Any:
     """Its earlier record, with a `result` if that has ended; else None, and it is recorded. The caller holds a lock."""
     table = tables.forms
-    connection.execute(delete(table).where(table.c.expires_at < now))
+    locking.change(connection, delete(table).where(table.c.expires_at < now))
     if known := connection.execute(select(table.c.result).where(table.c.id == id)).first():
         return known
     connection.execute(insert(table), {"id": id, "expires_at": until})

@@ -33,7 +33,7 @@ def count_by_consumer(tables: Tables, connection: Connection, now: datetime) -> 
         "held": outbox.c.held_since.is_not(None),
         "behind": and_(is_free, due_at.is_(None)),
     }
-    counts = [func.count().filter(where).label(name) for name, where in kinds.items()]
+    counts = [func.count(case((where, 1))).label(name) for name, where in kinds.items()]
     oldest = func.min(case((is_due, due_at))).label("oldest")
     return list(connection.execute(select(outbox.c.consumer, *counts, oldest).group_by(outbox.c.consumer)))
 

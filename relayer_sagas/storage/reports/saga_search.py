@@ -6,11 +6,13 @@ from datetime import datetime
 from types import SimpleNamespace
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Select, delete, func, literal, select, tuple_
+from sqlalchemy import ColumnElement, Connection, Select, case, delete, func, select, tuple_
 from sqlalchemy.orm import Mapper, Session, lazyload
 
+from relayer_sagas.storage import locking
 from relayer_sagas.storage.records import Entry, Identity, read_entry
 from relayer_sagas.storage.reports.queues import STREAMED
+from relayer_sagas.storage.sql import beyond
 from relayer_sagas.storage.state.states import among
 from relayer_sagas.storage.tables import Tables
 
@@ -34,9 +36,7 @@ class Selection:
     def after(self, identity: Identity | None) -> "Selection":
         if identity is None:
             return self
-        key = self.mapper.primary_key
-        bound = [literal(value, column.type) for column, value in zip(key, identity, strict=True)]
-        return self._where(tuple_(*key) > tuple_(*bound))
+        return self._where(beyond(self.mapper.primary_key, identity))
 
     def at_step(self, step: str) -> "Selection":
         """Of flows."""
@@ -48,7 +48,7 @@ class Selection:
 
     def count_by_status(self, connection: Connection, statuses: Sequence[str]) -> list[int]:
         # One pass with a counter for each: SQLite would sort the whole table to group it.
-        counts = [func.count().filter(self.mapper.columns["saga_status"] == status) for status in statuses]
+        counts = [func.count(case((self.mapper.columns["saga_status"] == status, 1))) for status in statuses]
         query = select(*counts).select_from(self.mapper.local_table).where(*self.conditions)
         return list(connection.execute(query).one())
 
@@ -71,8 +71,11 @@ class Selection:
         return [(tuple(record[1:]), record[0]) for record in connection.execute(query)]
 
     def identities(self, connection: Connection, limit: int, *, lock: bool = False) -> list[Identity]:
-        query = self._ordered(*self.mapper.primary_key).limit(limit)
-        return [tuple(row) for row in connection.execute(query.with_for_update(skip_locked=True) if lock else query)]
+        query = self._ordered(*self.mapper.primary_key)
+        rows = (
+            locking.lock(connection, query, limit=limit, skips=True) if lock else connection.execute(query.limit(limit))
+        )
+        return [tuple(row) for row in rows]
 
     def named(self, identity: Identity) -> SimpleNamespace:
         """A primary key under the names of its attributes."""
@@ -90,7 +93,7 @@ class Selection:
 
     def delete(self, connection: Connection, limit: int) -> None:
         if not self.mapper.relationships and len(list(self.mapper.self_and_descendants)) == 1:
-            connection.execute(delete(self.mapper.local_table).where(*self.conditions))  # type: ignore[arg-type]
+            locking.change(connection, delete(self.mapper.local_table).where(*self.conditions))  # type: ignore[arg-type]
             return
         # The ORM knows which other tables' rows go with these.
         with Session(connection) as session:
@@ -161,4 +164,4 @@ def count_entries(tables: Tables, connection: Connection, saga_ids: Collection[s
 
 def delete_entries(tables: Tables, connection: Connection, saga_ids: Collection[str]) -> int:
     table = tables.history
-    return connection.execute(delete(table).where(table.c.subject.in_(saga_ids))).rowcount
+    return locking.change(connection, delete(table).where(table.c.subject.in_(saga_ids)))

@@ -8,9 +8,11 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Select, Text, case, cast, func, literal, select
 
 from relayer_sagas.storage.dialect import Dialect
+from relayer_sagas.storage.locking import by_index
 from relayer_sagas.storage.records import Identity
 from relayer_sagas.storage.reports.history_sample import Mark
 from relayer_sagas.storage.reports.saga_search import Selection
+from relayer_sagas.storage.sql import in_index_order
 from relayer_sagas.storage.types import IDENTIFIER
 
 _PAGE = 5000
@@ -51,8 +53,8 @@ class Trails:
     def _trail_of(self, saga_id: Any) -> ColumnElement[str]:
         entry = self._dialect.tables.history.alias()
         is_forward = entry.c.role.in_(("message", "handler", "child")) & (entry.c.outcome != "late")
-        # With `=`, the planner may walk the whole table by its key.
-        own = select(entry.c.type).where(entry.c.subject >= saga_id, entry.c.subject <= saga_id, is_forward)
+        own = select(entry.c.type).where(in_index_order(entry.c.subject, saga_id), is_forward)
+        own = by_index(own, entry, "relayer_history_subject")
         own = own.correlate(saga_id.table)
         if not self._telling:
             return own.order_by(entry.c.subject.desc(), entry.c.seq.desc()).limit(1).scalar_subquery()
@@ -63,7 +65,7 @@ class Trails:
                 is_sent = self._dialect.contains(entry.c.sent, f",{json.dumps(each, ensure_ascii=False)}]")
                 marks[type_] += case((is_sent, "1"), else_="0")
         mark = case(marks, value=entry.c.type, else_=":") + case((entry.c.sent == "[]", ""), else_="+")
-        return self._dialect.joined(mark, own.order_by(entry.c.subject, entry.c.seq))
+        return self._dialect.joined(mark, own.order_by(entry.c.subject, entry.c.seq), entry.c.seq)
 
     def _read(self, text: str | None) -> Trail:
         if text is None:

@@ -5,10 +5,12 @@ from datetime import datetime
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Connection, Executable, bindparam, insert, literal, select, tuple_, update
+from sqlalchemy import Connection, Executable, bindparam, insert, literal, select, update
 from sqlalchemy import Row as Record
 
+from relayer_sagas.storage import locking
 from relayer_sagas.storage.records import Ended, Link, QueuedMessage, saga_id_parts
+from relayer_sagas.storage.sql import beyond
 from relayer_sagas.storage.state import progress
 from relayer_sagas.storage.tables import Tables
 
@@ -52,7 +54,8 @@ def report(tables: Tables, connection: Connection, endings: Sequence[Ended], now
     table = tables.children
     values = [{"of": each.saga_id, "status": str(each.status), "reason": each.reason} for each in endings]
     connection.execute(_notices(tables, "child"), [{"of": each.saga_id, "now": now} for each in endings])
-    connection.execute(update(table).where(table.c.child == bindparam("of"), table.c.status.is_(None)), values)
+    ending = update(table).where(table.c.child == bindparam("of"), table.c.status.is_(None))
+    locking.change(connection, ending, values)
 
 
 def get(tables: Tables, connection: Connection, id: str) -> Record[Any] | None:
@@ -70,7 +73,7 @@ def running(tables: Tables, connection: Connection, parents: Collection[str], si
         yield records
         if len(records) < size:
             return
-        page = query.where(tuple_(*place) > (records[-1].parent, records[-1].child))
+        page = query.where(beyond(place, (records[-1].parent, records[-1].child)))
 
 
 def _values(start: QueuedMessage, child: str, parent: progress.Progress) -> dict[str, Any]:

@@ -8,7 +8,9 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, ScalarSelect, and_, bindparam, insert, literal, or_, select
 
 from relayer_sagas.messages.encryption import EMPTY, Cipher
+from relayer_sagas.storage.locking import by_index
 from relayer_sagas.storage.records import Entry, QueuedMessage, envelope_values, read_entry
+from relayer_sagas.storage.sql import in_index_order
 from relayer_sagas.storage.tables import Tables
 
 LAST_SEQUENCE = 2**63 - 1
@@ -49,8 +51,9 @@ def note_discards(
 def last_status(tables: Tables, saga_id: ColumnElement[str]) -> ScalarSelect[str]:
     """Null for a saga with no history. A discard's entry is written without the saga's lock, so it may be behind."""
     last = tables.history.alias()
-    # With `=`, the planner may walk the whole table backwards by its key.
-    own = select(last.c.status).where(last.c.subject >= saga_id, last.c.subject <= saga_id)
+    own = by_index(select(last.c.status), last, "relayer_history_subject").where(
+        in_index_order(last.c.subject, saga_id)
+    )
     own = own.where(last.c.role != literal("discard")).correlate_except(last)
     return own.order_by(last.c.subject.desc(), last.c.seq.desc()).limit(1).scalar_subquery()
 
@@ -68,7 +71,7 @@ def newest(
     history = tables.history
     ends_walk = or_(history.c.subject != saga_id, is_wanted)
     query = select(history).where(earlier, ends_walk).order_by(history.c.subject.desc(), history.c.seq.desc())
-    record = connection.execute(query.limit(1)).first()
+    record = connection.execute(by_index(query.limit(1), history, "relayer_history_subject")).first()
     return read_entry(record._mapping) if record and record.subject == saga_id else None
 
 
@@ -78,7 +81,7 @@ def origin(tables: Tables, connection: Connection, saga_id: str) -> Any:
     query = select(history.c.subject, history.c.sender, history.c.correlation_id, history.c.tenant)
     is_message = or_(history.c.subject != saga_id, history.c.role.not_in(("repair", "outside", "discard")))
     query = query.where(history.c.subject >= saga_id, is_message).order_by(history.c.subject, history.c.seq)
-    record = connection.execute(query.limit(1)).first()
+    record = connection.execute(by_index(query.limit(1), history, "relayer_history_subject")).first()
     return record if record and record.subject == saga_id else None
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Executable, bindparam, delete, insert, select, update
 
+from relayer_sagas.storage import locking
 from relayer_sagas.storage.tables import Tables
 
 
@@ -52,17 +53,20 @@ def reject(tables: Tables, connection: Connection, saga_ids: Collection[str], re
     """It waits for the children that have called `read_to_join`, which a plain UPDATE would not."""
     table = tables.progress
     chosen = table.c.subject.in_(saga_ids)
-    known = set(connection.scalars(select(table.c.subject).where(chosen).order_by(table.c.subject).with_for_update()))
+    known = {
+        each.subject
+        for each in locking.lock(connection, select(table.c.subject).where(chosen).order_by(table.c.subject))
+    }
     if known:
-        connection.execute(update(table).where(chosen, table.c.rejection.is_(None)).values(rejection=reason))
+        locking.change(connection, update(table).where(chosen, table.c.rejection.is_(None)).values(rejection=reason))
     if new := [{"subject": each, "children": 0, "rejection": reason} for each in saga_ids if each not in known]:
         connection.execute(insert(table), new)
 
 
 def remove(tables: Tables, connection: Connection, saga_ids: Collection[str]) -> None:
     """With the records of their children."""
-    connection.execute(delete(tables.progress).where(tables.progress.c.subject.in_(saga_ids)))
-    connection.execute(delete(tables.children).where(tables.children.c.parent.in_(saga_ids)))
+    locking.change(connection, delete(tables.progress).where(tables.progress.c.subject.in_(saga_ids)))
+    locking.change(connection, delete(tables.children).where(tables.children.c.parent.in_(saga_ids)))
 
 
 def _read(tables: Tables, connection: Connection, saga_id: str, *, lock: bool) -> Progress | None:

@@ -19,7 +19,8 @@ from sqlalchemy import (
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Mapper, Session, defer
 
-from relayer_sagas.base.errors import RelayerError
+from relayer_sagas.base.errors import MessageError, RelayerError
+from relayer_sagas.storage.locking import by_index
 from relayer_sagas.storage.records import Identity
 
 _REFRESH = {"populate_existing": True}
@@ -37,8 +38,10 @@ def load_readable(session: Session, mapper: Mapper[Any], identity: Identity) -> 
         return load(session, mapper, identity, refresh=True), {}
     except (SQLAlchemyError, RelayerError):
         raise
-    except Exception:
+    except Exception as error:
         unreadable = read_columns(session.connection(bind_arguments={"mapper": mapper}), mapper, identity)[1]
+        if not unreadable and isinstance(error, AssertionError) and mapper.polymorphic_on is not None:
+            raise MessageError(f"The saga's row is of a class that this code lacks. {error}") from error
         if not unreadable:
             raise
     query = select(mapper).where(*is_identified(mapper))
@@ -76,7 +79,8 @@ def lock(session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) 
         session.execute(_lock(mapper), key_values(identities[0]), bind_arguments={"mapper": mapper})
         return
     locking = select(*mapper.primary_key).where(among(mapper, identities)).order_by(*mapper.primary_key)
-    session.execute(locking.with_for_update(key_share=True), bind_arguments={"mapper": mapper})
+    locking = by_index(locking.with_for_update(key_share=True), mapper.primary_key[0].table)
+    session.execute(locking, bind_arguments={"mapper": mapper})
 
 
 def key_values(identity: Identity) -> dict[str, Any]:

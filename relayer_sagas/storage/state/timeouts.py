@@ -4,6 +4,7 @@ from datetime import datetime
 
 from sqlalchemy import Connection, func, select, update
 
+from relayer_sagas.storage import locking
 from relayer_sagas.storage.records import QueuedMessage
 from relayer_sagas.storage.tables import Tables
 
@@ -24,9 +25,11 @@ def bring_forward(tables: Tables, connection: Connection, seq: int, now: datetim
     return True
 
 
-def put_off(tables: Tables, connection: Connection, saga_id: str, name: str, until: datetime) -> None:
+def put_off(tables: Tables, connection: Connection, saga_id: str, name: str | None, until: datetime) -> None:
+    """With no name, all of the saga's."""
     outbox = tables.outbox
+    is_named = outbox.c.timeout.is_not(None) if name is None else outbox.c.timeout == name
     is_early = func.coalesce(outbox.c.due_at, outbox.c.ready_at) < until
-    early = select(outbox.c.seq).where(outbox.c.subject == saga_id, outbox.c.timeout == name, is_early)
-    for seq in connection.scalars(early.with_for_update(skip_locked=True)).all():
+    early = select(outbox.c.seq).where(outbox.c.subject == saga_id, is_named, is_early)
+    for (seq,) in locking.lock(connection, early, skips=True):
         connection.execute(update(outbox).where(outbox.c.seq == seq).values(due_at=until, lane=None))

@@ -27,7 +27,7 @@ from sqlalchemy import (
     select,
     update,
 )
-from sqlalchemy.exc import CompileError, OperationalError
+from sqlalchemy.exc import CompileError, DBAPIError, OperationalError
 from sqlalchemy.orm import Mapper, Session
 from sqlalchemy.schema import CreateSchema
 
@@ -66,11 +66,15 @@ def throwaway(url: URL | None, *, is_async: bool) -> Iterator[Engine]:
         else:
             # A whole database, since a schema would not contain a table or a query that names another schema.
             name = f"relayer_test_{secrets.token_hex(8)}"
+            is_mysql = urls.kind_of(url) == "mysql"
             _administer(url, f"CREATE DATABASE {name}", is_async)
-            stack.callback(_administer, url, f"DROP DATABASE {name} WITH (FORCE)", is_async)
-            _administer(url, f"ALTER DATABASE {name} SET synchronous_commit = off", is_async)
-            _administer(url, f"ALTER DATABASE {name} SET datestyle = ISO", is_async)
-            engine = _postgres_engine(url.set(database=name), is_async)
+            stack.callback(_administer, url, f"DROP DATABASE {name}{'' if is_mysql else ' WITH (FORCE)'}", is_async)
+            if is_mysql:
+                stack.callback(_end_mysql_sessions, url, name, is_async)
+            else:
+                _administer(url, f"ALTER DATABASE {name} SET synchronous_commit = off", is_async)
+                _administer(url, f"ALTER DATABASE {name} SET datestyle = ISO", is_async)
+            engine = _server_engine(url.set(database=name), is_async)
         stack.callback(engine.dispose)
         yield engine
 
@@ -100,33 +104,45 @@ def _engine(url: URL, is_async: bool) -> Engine:
     return dialect_for(url)(None).make_engine(url, is_async=is_async)
 
 
-def _postgres_engine(url: URL, is_async: bool) -> Engine:
+def _server_engine(url: URL, is_async: bool) -> Engine:
     if not is_async:
         return _engine(url, False)
     from sqlalchemy.ext.asyncio import create_async_engine
 
     # Unpooled: a connection belongs to one event loop, and the test's is not the harness's.
-    return create_async_engine(url, poolclass=NullPool).sync_engine
+    options = {"isolation_level": "READ COMMITTED"} if urls.kind_of(url) == "mysql" else {}
+    return create_async_engine(url, poolclass=NullPool, **options).sync_engine
 
 
-def _administer(url: URL, sql: str, is_async: bool) -> None:
-    engine = _postgres_engine(url, True) if is_async else create_engine(url, poolclass=NullPool)
+def _administer(url: URL, sql: str, is_async: bool) -> Sequence[Any]:
+    engine = _server_engine(url, True) if is_async else create_engine(url, poolclass=NullPool)
     with ConnectionSlot(Database(engine, is_async=is_async)) as slot:
         try:
-            slot.connect().execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql(sql)
-        except Exception as error:
-            if sqlstate(getattr(error, "orig", None)) != _NOT_ALLOWED:
+            result = slot.connect().execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql(sql)
+        except DBAPIError as error:
+            is_mysql = urls.kind_of(url) == "mysql"
+            if not (slot.database.dialect.is_refusal(error.orig) if is_mysql else sqlstate(error.orig) == _NOT_ALLOWED):
                 raise
+            grant = "GRANT ALL ON `relayer\\_test\\_%`.* TO ..." if is_mysql else "ALTER ROLE ... CREATEDB"
             raise ConfigurationError(
                 f"The test kit works in a database of its own, which the role of {urls.label_of(url)} may not create. "
-                "Allow it with ALTER ROLE ... CREATEDB."
+                f"Allow it with {grant}."
             ) from None
+        return result.scalars().all() if result.returns_rows else ()
+
+
+def _end_mysql_sessions(url: URL, name: str, is_async: bool) -> None:
+    """One that a test left open would keep the database from being dropped."""
+    asking = f"SELECT id FROM information_schema.processlist WHERE db = '{name}'"
+    for id in _administer(url, asking, is_async):
+        with suppress(DBAPIError):  # it may have ended since
+            _administer(url, f"KILL {id:d}", is_async)
 
 
 def flatten_schemas(engine: Engine, metadatas: Iterable[MetaData]) -> None:
-    """SQLite has no schemas, so there all tables share one. Call it before the engine connects."""
+    """SQLite has no schemas, and MySQL's are other databases, so there all tables share one. Call it first."""
     tables = [table for metadata in metadatas for table in metadata.tables.values()]
-    if engine.dialect.name != "sqlite" or not any(table.schema for table in tables):
+    if engine.dialect.name == "postgresql" or not any(table.schema for table in tables):
         return
     first: dict[str, Any] = {}
     for table in tables:
@@ -139,7 +155,9 @@ def create_tables(database: Database, connection: Connection, metadatas: Iterabl
     """Fill an empty database."""
     tables, metadatas = database.tables, list(metadatas)
     is_sqlite = connection.dialect.name == "sqlite"
-    if not is_sqlite:
+    if urls.kind_of(database.url) == "mysql":
+        database.dialect.create_tables(connection)
+    elif not is_sqlite:
         schemas = {table.schema for metadata in (tables.metadata, *metadatas) for table in metadata.tables.values()}
         for schema in filter(None, schemas):
             connection.execute(CreateSchema(schema, if_not_exists=True))
@@ -195,12 +213,14 @@ def claim_oldest(database: Database, connection: Connection, now: datetime) -> Q
     """
     values = {
         "now": now,
-        "claim": new_claim(),
-        "claimed_until": now + _LEASE,
         "others": list(database.dialect.lane_rules),
     }
-    while record := connection.execute(_statements(database.tables)["claim_oldest"], values).first():
-        if heads := order_groups.keep_heads(database.tables, connection, [read_queued(record._mapping)], now):
+    while record := connection.execute(_statements(database.tables)["oldest"], values).first():
+        row = read_queued(record._mapping)
+        row.claim = new_claim()
+        claim = {"of": row.seq, "claim": row.claim, "claimed_until": now + _LEASE}
+        connection.execute(_statements(database.tables)["claim"], claim)
+        if heads := order_groups.keep_heads(database.tables, connection, [row], now):
             return heads[0]
     return None
 
@@ -226,5 +246,6 @@ def _statements(tables: Tables) -> dict[str, Executable]:
     return {
         "waiting": select(*row, outbox.c.created_at, outbox.c.due_at).order_by(outbox.c.seq),
         "next_due": select(func.min(outbox.c.due_at)).where(outbox.c.due_at > now),
-        "claim_oldest": update(outbox).where(outbox.c.seq == oldest_seq).values(out_of_lane).returning(*row),
+        "oldest": select(*row).where(outbox.c.seq == oldest_seq),
+        "claim": update(outbox).where(outbox.c.seq == bindparam("of")).values(out_of_lane),
     }

@@ -10,8 +10,10 @@ from typing import Any
 
 from sqlalchemy import Connection, text
 
+from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.storage.records import QueuedMessage, read_queued
 from relayer_sagas.storage.slot import ConnectionSlot
+from relayer_sagas.storage.urls import kind_of
 from relayer_sagas.testing.database.scratch import Waiting
 
 Rows = tuple[tuple[Any, ...], ...]
@@ -89,6 +91,10 @@ class Snapshots(ABC):
 
 def snapshots_of(slot: ConnectionSlot) -> Snapshots:
     url = slot.database.url
+    if kind_of(url) == "mysql":
+        raise ConfigurationError(
+            "The explorer cannot put a MySQL database back as it was. Leave url= out, and it explores on SQLite."
+        )
     return _SqliteSnapshots(url.database or "") if url.get_backend_name() == "sqlite" else _PostgresSnapshots(slot)
 
 

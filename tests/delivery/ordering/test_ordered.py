@@ -116,14 +116,14 @@ def test_a_saga_and_a_handler_of_one_consumer_share_the_order_of_a_key(app, cloc
     assert log_of(app) == ["start"]
 
 
-def test_a_second_worker_serves_other_keys_but_not_the_one_that_is_running(postgres_apps):
+def test_a_second_worker_serves_other_keys_but_not_the_one_that_is_running(server_apps):
     running, tried = Event(), Event()
 
     def pause(post, ctx):
         running.set()
         tried.wait()
 
-    one, other = postgres_apps(), postgres_apps()
+    one, other = server_apps(), server_apps()
     serve(one, pause)
     ledger = serve(other)
     one.post(*posts("a", 1))
@@ -139,8 +139,8 @@ def test_a_second_worker_serves_other_keys_but_not_the_one_that_is_running(postg
     assert posted(other)["a"] == [1, 2, 3, 4]
 
 
-def test_a_message_that_commits_late_with_a_low_number_is_still_delivered(postgres_app):
-    app = postgres_app
+def test_a_message_that_commits_late_with_a_low_number_is_still_delivered(server_app):
+    app = server_app
     serve(app)
     app.post(*posts("a", 1, 2))
     with app.session() as slow:

@@ -16,7 +16,7 @@ FATES = ["apply"] * 10 + ["retry", "retry", "replay", "dead", "discard", "postpo
 TICK = timedelta(milliseconds=20)
 
 
-def test_racing_workers_senders_and_operators_keep_order_and_lose_no_wake_up(postgres_apps):
+def test_racing_workers_senders_and_operators_keep_order_and_lose_no_wake_up(server_apps):
     chance = random.Random(5)
     fates = {(str(key), number): chance.choice(FATES) for key in range(KEYS) for number in range(MESSAGES)}
     met = set()
@@ -36,7 +36,7 @@ def test_racing_workers_senders_and_operators_keep_order_and_lose_no_wake_up(pos
             case "postpone":
                 ctx.postpone()
 
-    app, *workers = (postgres_apps() for _ in range(WORKERS + 1))
+    app, *workers = (server_apps() for _ in range(WORKERS + 1))
     ledger = serve(app, meet_fate)
     for worker, batch in zip(workers, (1, 1, 4), strict=True):
         serve(worker, meet_fate, lambda consumer, batch=batch: consumer.batch(batch))
