@@ -19,6 +19,8 @@ from relayer_sagas.storage.connection import Backend, WatchedConnection
 Settings = dict[str, object]
 
 _LONGEST_SECONDS = 2_000_000  # within the range of each setting, on Windows too
+# Without these, a key that is too long would be cut, and the key 0 would become the next number. Either is another's.
+_MODES = "STRICT_TRANS_TABLES,NO_AUTO_VALUE_ON_ZERO"
 _WAITS = ("wait_timeout", "net_read_timeout", "net_write_timeout")
 _LOCK_WAITS = ("innodb_lock_wait_timeout", "lock_wait_timeout")
 
