@@ -2,6 +2,7 @@
 
 import sqlalchemy as sa
 from alembic import op
+from sqlalchemy.dialects import mysql
 
 import relayer_sagas.migrations
 
@@ -12,10 +13,13 @@ depends_on = None
 
 
 def upgrade() -> None:
+    moment = sa.DateTime(timezone=True).with_variant(mysql.DATETIME(fsp=6), "mysql", "mariadb")
+    is_mysql = op.get_context().dialect.name in ("mysql", "mariadb")
+    now = sa.text("(utc_timestamp(6))") if is_mysql else sa.func.now()
     relayer_sagas.migrations.migrate(from_version=0, to_version=2)
     op.create_table(
         "products",
-        sa.Column("sku", sa.String(), nullable=False),
+        sa.Column("sku", sa.String(255), nullable=False),
         sa.Column("cents", sa.Integer(), nullable=False),
         sa.Column("received", sa.Integer(), nullable=False),
         sa.Column("available", sa.Integer(), nullable=False),
@@ -24,7 +28,7 @@ def upgrade() -> None:
     op.create_table("provider_outages", sa.Column("id", sa.Integer(), nullable=False), sa.PrimaryKeyConstraint("id"))
     op.create_table(
         "provider_requests",
-        sa.Column("idempotency_key", sa.String(), nullable=False),
+        sa.Column("idempotency_key", sa.String(255), nullable=False),
         sa.Column("order_id", sa.Integer(), nullable=False),
         sa.Column("calls", sa.Integer(), nullable=False),
         sa.Column("cents", sa.Integer(), nullable=True),
@@ -36,12 +40,12 @@ def upgrade() -> None:
     op.create_table(
         "orders",
         sa.Column("id", sa.Integer(), nullable=False),
-        sa.Column("sku", sa.String(), nullable=False),
+        sa.Column("sku", sa.String(255), nullable=False),
         sa.Column("quantity", sa.Integer(), nullable=False),
         sa.Column("cents", sa.Integer(), nullable=False),
-        sa.Column("card", sa.String(), nullable=False),
-        sa.Column("status", sa.String(), nullable=False),
-        sa.Column("cancel_reason", sa.String(), nullable=True),
+        sa.Column("card", sa.String(255), nullable=False),
+        sa.Column("status", sa.String(255), nullable=False),
+        sa.Column("cancel_reason", sa.String(255), nullable=True),
         sa.ForeignKeyConstraint(
             ["sku"],
             ["products.sku"],
@@ -51,7 +55,7 @@ def upgrade() -> None:
     op.create_table(
         "checkouts",
         sa.Column("order_id", sa.Integer(), nullable=False),
-        sa.Column("step", sa.String(), nullable=False),
+        sa.Column("step", sa.String(255), nullable=False),
         sa.Column("pay_within", sa.Interval(), nullable=False),
         sa.Column("saga_version", sa.BigInteger(), server_default=sa.text("1"), nullable=False),
         sa.Column(
@@ -60,7 +64,7 @@ def upgrade() -> None:
             server_default="active",
             nullable=False,
         ),
-        sa.Column("saga_updated_at", sa.DateTime(timezone=True), server_default=sa.func.now(), nullable=False),
+        sa.Column("saga_updated_at", moment, server_default=now, nullable=False),
         sa.Column("saga_last_delivery", sa.String(length=64), nullable=True),
         sa.ForeignKeyConstraint(
             ["order_id"],
@@ -84,9 +88,6 @@ def upgrade() -> None:
 
 
 def downgrade() -> None:
-    with op.batch_alter_table("payments", schema=None) as batch_op:
-        batch_op.drop_index(batch_op.f("ix_payments_order_id"))
-
     op.drop_table("payments")
     op.drop_table("checkouts")
     op.drop_table("orders")

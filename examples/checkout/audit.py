@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Engine, SQLColumnExpression, case, exists, func, select
+from sqlalchemy import BigInteger, ColumnElement, Engine, SQLColumnExpression, case, exists, func, select
 from sqlalchemy.orm import Session
 
 from examples.checkout.models import CheckoutState, Order, Payment, Product
@@ -11,7 +11,7 @@ from examples.checkout.provider import ProviderRequest
 
 
 def _total(column: SQLColumnExpression[Any], *where: ColumnElement[bool]) -> ColumnElement[int]:
-    return select(func.coalesce(func.sum(column), 0)).where(*where).scalar_subquery()
+    return select(func.coalesce(func.sum(column), 0).cast(BigInteger)).where(*where).scalar_subquery()
 
 
 _IS_PAID = Order.status == "paid"

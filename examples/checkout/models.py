@@ -2,14 +2,14 @@
 
 from datetime import timedelta
 
-from sqlalchemy import ForeignKey
+from sqlalchemy import ForeignKey, String
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from relayer_sagas import SagaState
 
 
 class Base(DeclarativeBase):
-    pass
+    type_annotation_map = {str: String(255)}  # MySQL needs a length  # noqa: RUF012
 
 
 class Product(Base):

@@ -4,7 +4,7 @@ from datetime import timedelta
 from decimal import Decimal
 
 from pydantic import BaseModel
-from sqlalchemy import ForeignKey, Numeric, func, select
+from sqlalchemy import ForeignKey, Numeric, String, func, select
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from examples.payouts.bank import AccountClosed, Bank
@@ -18,7 +18,7 @@ class Base(DeclarativeBase):
 class Run(FlowState, Base):
     __tablename__ = "payout_runs"
     id: Mapped[int] = mapped_column(primary_key=True)
-    approved_by: Mapped[str | None]
+    approved_by: Mapped[str | None] = mapped_column(String(255))
     paid: Mapped[Decimal | None] = mapped_column(Numeric(12, 2))
     lines: Mapped[list["Line"]] = relationship(order_by="Line.account")
 
@@ -26,14 +26,14 @@ class Run(FlowState, Base):
 class Line(Base):
     __tablename__ = "payout_lines"
     run_id: Mapped[int] = mapped_column(ForeignKey("payout_runs.id"), primary_key=True)
-    account: Mapped[str] = mapped_column(primary_key=True)
+    account: Mapped[str] = mapped_column(String(255), primary_key=True)
     amount: Mapped[Decimal] = mapped_column(Numeric(12, 2))
 
 
 class Transfer(FlowState, Base):
     __tablename__ = "transfers"
     run_id: Mapped[int] = mapped_column(primary_key=True)
-    account: Mapped[str] = mapped_column(primary_key=True)
+    account: Mapped[str] = mapped_column(String(255), primary_key=True)
     amount: Mapped[Decimal] = mapped_column(Numeric(12, 2))
     is_paid: Mapped[bool] = mapped_column(default=False)
 

@@ -1,7 +1,7 @@
 """An invoice collects payments until it is settled."""
 
 from pydantic import BaseModel
-from sqlalchemy import BigInteger
+from sqlalchemy import BigInteger, String
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from relayer_sagas import AsyncContext, AsyncRelayer, AsyncSaga, SagaState, message
@@ -14,7 +14,7 @@ class Base(DeclarativeBase):
 class Invoice(SagaState, Base):
     __tablename__ = "invoices"
 
-    number: Mapped[str] = mapped_column(primary_key=True)
+    number: Mapped[str] = mapped_column(String(255), primary_key=True)
     cents_due: Mapped[int] = mapped_column(BigInteger)
     cents_paid: Mapped[int] = mapped_column(BigInteger, default=0)
 

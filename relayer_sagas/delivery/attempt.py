@@ -64,7 +64,7 @@ class Attempt:
         admitted = [row for row, how in zip(self._rows, self._admissions, strict=True) if how is Admission.ADMITTED]
         committed = None
         for row, end_turn in batches.in_turn(consumer, unit, admitted):
-            scope = consumer.environment.runtime.scope()  # what its code sets reaches no other attempt
+            scope = unit.scope = consumer.environment.runtime.scope()  # what its code sets reaches no other attempt
             committed = scope(partial(self._deliver, row, scope, end_turn))
         return committed or unit.commit()
 

@@ -93,7 +93,8 @@ def _follow_up(consumer: Consumer, slot: ConnectionSlot, row: QueuedMessage, err
     while True:
         try:
             with UnitOfWork(slot, environment.runtime, consumer.settings.time_limit, lock=True) as unit:
-                verdict, committed = environment.runtime.scope()(partial(_carry_out, consumer, unit, row, error))
+                unit.scope = environment.runtime.scope()
+                verdict, committed = unit.scope(partial(_carry_out, consumer, unit, row, error))
         except AttemptFailed as failed:
             row.seq, conflicts, losses = seq, conflicts + 1, losses + failed.was_cut
             if failed.is_unreachable and not failed.was_cut:

@@ -55,6 +55,7 @@ class UnitOfWork:
     """A context manager. It rolls back what did not commit, and then raises `AttemptFailed`, or the cancellation."""
 
     now: datetime
+    scope: Scope | None = None  # the context variables of the delivery whose turn it is
     has_changed_other_states = False  # than those of its deliveries, as a parent's rejection does
 
     def __init__(
@@ -75,6 +76,7 @@ class UnitOfWork:
         self.upcoming: deque[QueuedMessage] | tuple[()] = ()  # a batch's rows that have left the outbox, and yet to run
         self.session = open_session(self, is_plain=is_plain)
         self._runtime = runtime
+        self._endings: list[Callable[[], object]] = []
         self._writer = EffectWriter(slot.database.dialect, slot.handoff, tells_waiters=not self.session.twophase)
         self._root: object = None  # the connection's transaction
         self._session_root: object = None
@@ -101,6 +103,8 @@ class UnitOfWork:
                 self.connection.reset_options()
             if failure is not None:
                 self.slot.roll_back()
+            while self._endings:
+                self._endings.pop()()
         if error is None or failure is None:
             return
         if not self._runtime.is_cancellation(error):
@@ -117,6 +121,10 @@ class UnitOfWork:
     @property
     def has_watched_sessions(self) -> bool:
         return bool(self._watched)
+
+    def at_end(self, act: Callable[[], object]) -> None:
+        """Once its sessions are closed, with this delivery's context variables."""
+        self._endings.append(partial(self.scope, act) if self.scope else act)
 
     def begin(self) -> WatchedConnection:
         connection = self.connection = self.slot.connect()

@@ -10,7 +10,7 @@ from relayer_sagas.flows.steps import Step, steps_of
 from relayer_sagas.sagas.definition import Method
 from relayer_sagas.sagas.diagrams.outline import Outline, OutlinedStep
 from relayer_sagas.sagas.notices import CHILD_ENDED
-from relayer_sagas.sagas.state import FlowState
+from relayer_sagas.sagas.state import HasStep
 from relayer_sagas.sagas.stores import is_document
 from relayer_sagas.sagas.subclasses import ClassDefinition
 
@@ -23,11 +23,12 @@ class FlowDefinition(ClassDefinition):
             wanted = "AsyncFlow for an AsyncRelayer" if runtime.is_async else "Flow, or use AsyncRelayer for async code"
             raise ConfigurationError(f"{type(flow).__name__} does not suit this application. Derive it from {wanted}.")
         super().__init__(flow, runtime)
-        if not (is_document(self.state) or (isinstance(self.state, type) and issubclass(self.state, FlowState))):
+        if not (is_document(self.state) or (isinstance(self.state, type) and issubclass(self.state, HasStep))):
             name = getattr(self.state, "__name__", self.state)
+            bases = "FlowModel, table=True" if hasattr(self.state, "__sqlmodel_relationships__") else "FlowState, Base"
             raise ConfigurationError(
                 f"{name} has no saga_step, so it cannot be the state of the flow {self.name}. Declare it as "
-                f"'class {name}(FlowState, Base)', and add that column to its table."
+                f"'class {name}({bases})', and add that column to its table."
             )
         if CHILD_ENDED in self.types:
             raise ConfigurationError(

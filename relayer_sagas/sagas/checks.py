@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.orm import Session
 
 from relayer_sagas.base.errors import ConfigurationError
 from relayer_sagas.sagas.catalog import SagaCatalog
@@ -71,7 +72,7 @@ def _check_database(database: Database, store: MappedStore) -> None:
             f"{name} is an XminSagaState, which needs PostgreSQL. Give a PostgreSQL URL, or use SagaState."
         )
     database.dialect.check_declaration(store.mapper(database), database.url)
-    if database.owns_engine:
+    if database.owns_engine and database.session_class is Session:
         return
     options: dict[str, Any] = database.session_options | {"bind": database.engine}
     try:

@@ -19,10 +19,30 @@ class SagaStatus(StrEnum):
     REJECTED = "rejected"
 
 
-_STATUS = Enum(SagaStatus, native_enum=False, length=16, values_callable=lambda kind: [status.value for status in kind])
+STATUS_TYPE = Enum(
+    SagaStatus, native_enum=False, length=16, values_callable=lambda kind: [status.value for status in kind]
+)
 
 
-class SagaState:
+class MappedState:
+    """What `SagaState` shares with its twin for SQLModel, which must declare the columns in its own way."""
+
+    __slots__ = ()
+
+    @property
+    def is_completed(self) -> bool:
+        return bool(self.saga_status == SagaStatus.COMPLETED)  # type: ignore[attr-defined]
+
+
+class HasStep:
+    __slots__ = ()
+
+
+class HasTenant:
+    __slots__ = ()
+
+
+class SagaState(MappedState):
     """Mix this into a declarative class that has a primary key. The library keeps these columns.
 
     A saga is known by its table's name and its key. Set `__saga_name__` to keep the name when the table's changes.
@@ -36,18 +56,16 @@ class SagaState:
         saga_last_delivery: Mapped[str | None]
     else:
         saga_version = mapped_column(BigInteger, nullable=False, server_default=text("1"))
-        saga_status = mapped_column(_STATUS, nullable=False, insert_default=SagaStatus.ACTIVE, server_default="active")
+        saga_status = mapped_column(
+            STATUS_TYPE, nullable=False, insert_default=SagaStatus.ACTIVE, server_default="active"
+        )
         saga_updated_at = mapped_column(
             UtcDateTime, nullable=False, insert_default=lambda: datetime.now(UTC), server_default=UtcNow()
         )
         saga_last_delivery = mapped_column(String(64))
 
-    @property
-    def is_completed(self) -> bool:
-        return self.saga_status == SagaStatus.COMPLETED
 
-
-class FlowState(SagaState):
+class FlowState(SagaState, HasStep):
     """The state of a `Flow`. `saga_step` names the step that it stands at, or was rejected at; None once completed."""
 
     if TYPE_CHECKING:
@@ -65,7 +83,7 @@ class XminSagaState(SagaState):
         )
 
 
-class TenantSagaState(SagaState):
+class TenantSagaState(SagaState, HasTenant):
     """Adds `tenant_id` to the primary key. It comes from the envelope, and a delivery sees only its own tenant's."""
 
     if TYPE_CHECKING:
@@ -93,7 +111,7 @@ class DocumentMeta:
 Standing = DocumentMeta  # its name in pickles of the first release
 
 
-@event.listens_for(SagaState, "instrument_class", propagate=True)
+@event.listens_for(MappedState, "instrument_class", propagate=True)
 def _set_version_column(mapper: Mapper[Any], cls: type) -> None:
     """Set here, not in `__mapper_args__`, which a state that declares its own would replace."""
     if isinstance(mapper.local_table, Table):

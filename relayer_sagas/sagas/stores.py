@@ -32,7 +32,15 @@ from relayer_sagas.messages.encryption import from_storage
 from relayer_sagas.messages.keys import key_parts, key_text
 from relayer_sagas.messages.serializer import Serializer
 from relayer_sagas.sagas import defaults
-from relayer_sagas.sagas.state import DocumentMeta, FlowState, SagaState, SagaStatus, TenantSagaState, XminSagaState
+from relayer_sagas.sagas.state import (
+    DocumentMeta,
+    HasStep,
+    HasTenant,
+    MappedState,
+    SagaState,
+    SagaStatus,
+    XminSagaState,
+)
 from relayer_sagas.storage.compat import variants_of
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.records import Identity, saga_id_of, saga_id_parts
@@ -108,12 +116,14 @@ class StateStore(ABC):
 class MappedStore(StateStore):
     def __init__(self, cls: type) -> None:
         mapper: object = inspect(cls, raiseerr=False)
+        if hasattr(cls, "__sqlmodel_relationships__"):
+            _check_sqlmodel(cls, is_mapped=isinstance(mapper, Mapper))
         if not isinstance(mapper, Mapper):
             raise ConfigurationError(
                 f"{cls.__name__} is not mapped. Declare it as 'class {cls.__name__}(SagaState, Base)', with a "
                 "__tablename__ and a primary key, or derive it from SagaDocument."
             )
-        if not issubclass(cls, SagaState) or mapper.version_id_col is None:
+        if not issubclass(cls, MappedState) or mapper.version_id_col is None:
             raise ConfigurationError(
                 f"{cls.__name__} has no version column (version_id_col). Add the SagaState mixin, as in "
                 f"'class {cls.__name__}(SagaState, Base)', and leave its saga_version as it is."
@@ -124,9 +134,9 @@ class MappedStore(StateStore):
         super().__init__(cls, getattr(cls, "__saga_name__", table.name))
         self.table: Table = table
         self._mapper: Mapper[Any] = mapper
-        self.is_tenanted = self.has_tenants = issubclass(cls, TenantSagaState)
+        self.is_tenanted = self.has_tenants = issubclass(cls, HasTenant)
         self.is_xmin = issubclass(cls, XminSagaState)
-        self.has_step = issubclass(cls, FlowState)
+        self.has_step = issubclass(cls, HasStep)
         attribute_of: dict[object, str] = {column: name for name, column in mapper.columns.items()}
         self.version_attribute = attribute_of.get(mapper.version_id_col, "saga_version")
         self._identity = [mapper.get_property_by_column(column).key for column in mapper.primary_key]
@@ -310,6 +320,17 @@ class _Unpadded:
 
     def __new__(cls, text: str) -> Any:
         return text.rstrip(" ")
+
+
+def _check_sqlmodel(cls: Any, *, is_mapped: bool) -> None:
+    name = cls.__name__
+    if issubclass(cls, SagaState) or not (is_mapped and issubclass(cls, MappedState)):
+        raise ConfigurationError(
+            f"{name} is a SQLModel, so declare it as 'class {name}(SagaModel, table=True)', with SagaModel or "
+            "FlowModel from relayer_sagas.sqlmodel. It cannot derive from another table."
+        )
+    if cls.model_config.get("frozen"):
+        raise ConfigurationError(f"{name} is frozen, and a saga's state changes with each message. Remove frozen=True.")
 
 
 def _is_generated(column: Any, table: Table) -> bool:

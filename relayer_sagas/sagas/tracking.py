@@ -47,7 +47,7 @@ class Loaded:
                 with self.unit.session.no_autoflush:
                     self.unit.session.refresh(row, [attribute])
             self._require(row.__dict__[attribute])
-        self._version_before = row.__dict__.get(attribute)
+        self._version_before = None if instance.key is None else row.__dict__.get(attribute)
 
     def after_flush(self, *, is_last: bool) -> None:
         self.saved_by = None

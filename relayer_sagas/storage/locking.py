@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, Delete, Integer, Select, Update, bindparam, select, tuple_
+from sqlalchemy import ColumnElement, Connection, Delete, Integer, Select, Update, bindparam, delete, select, tuple_
 
 from relayer_sagas.storage.types import MYSQL
 
-S = TypeVar("S", Select[Any], Update, Delete)
+S = TypeVar("S", Select[Any], Update)
 T = TypeVar("T")
 Values = Mapping[str, Any]
 
@@ -25,12 +25,9 @@ def goes_by_key(connection: Connection) -> bool:
 
 
 def by_index(statement: S, table: Any, index: str = "PRIMARY") -> S:
-    """On MySQL, it reads that table through this index only."""
-    hint = f"FORCE INDEX ({index})"
-    if isinstance(statement, Delete):  # only its form for several tables takes a hint
-        hint = f"USING `{table.name}` {hint}"
+    """On MySQL, it reads that table through this index only. If it names no other column, it may read all of that."""
     for name in MYSQL:
-        statement = statement.with_hint(selectable=table, dialect_name=name, text=hint)
+        statement = statement.with_hint(selectable=table, dialect_name=name, text=f"FORCE INDEX ({index})")
     return statement
 
 
@@ -53,7 +50,7 @@ def lock(
         finding = query.with_only_columns(*table.primary_key).limit(wanted)
         keys = connection.execute(finding.where(~_among(table, tried)) if tried else finding, values).all()
         for some in in_pieces(keys):
-            locking = query.where(_among(table, some)).with_for_update(skip_locked=skips)
+            locking = query.where(_among(table, some), *_beside_key(table)).with_for_update(skip_locked=skips)
             locked += connection.execute(by_index(locking, table), values)
         if wanted is None or len(keys) < wanted or len(locked) == limit:
             return locked
@@ -73,10 +70,31 @@ def change(
     table: Any = statement.table
     finding, count = select(*table.primary_key).where(statement.whereclause), 0  # type: ignore[arg-type]
     for each in values if isinstance(values, Sequence) else [values or {}]:
-        keys = lock(connection, finding, each, skips=True) if skips else connection.execute(finding, each).all()
-        for some in in_pieces(keys):
-            chosen: Any = statement.where(_among(table, some))
-            count += connection.execute(by_index(chosen, table), each).rowcount
+        is_locked = skips or isinstance(statement, Delete)
+        keys = lock(connection, finding, each, skips=skips) if is_locked else connection.execute(finding, each).all()
+        if isinstance(statement, Update):
+            for some in in_pieces(keys):
+                count += connection.execute(by_index(statement.where(_among(table, some)), table), each).rowcount
+        elif table.name.startswith("relayer_") and table.schema is None:
+            count += delete_by_key(connection, table.name, table.primary_key.columns.keys(), keys)
+        elif keys:  # the application's types may convert its keys
+            where = (column == bindparam(f"key_{place}") for place, column in enumerate(table.primary_key))
+            given = [{f"key_{place}": value for place, value in enumerate(key)} for key in keys]
+            count += connection.execute(delete(table).where(*where), given).rowcount
+    return count
+
+
+def delete_by_key(connection: Connection, table: str, names: Sequence[str], keys: Sequence[Sequence[Any]]) -> int:
+    """On MySQL, whose DELETE takes no hint to use an index, except for the inner table of a join."""
+    count, first = 0, ", ".join(f"%s AS `{name}`" for name in names)
+    for some in in_pieces(keys):
+        if len(some) == 1:
+            sql = f"DELETE FROM {table} WHERE {' AND '.join(f'`{name}` = %s' for name in names)}"
+        else:
+            given = first + f" UNION ALL SELECT {', '.join(['%s'] * len(names))}" * (len(some) - 1)
+            same = " AND ".join(f"{table}.`{name}` = given.`{name}`" for name in names)
+            sql = f"DELETE {table} FROM (SELECT {given}) AS given STRAIGHT_JOIN {table} FORCE INDEX (PRIMARY) ON {same}"
+        count += connection.exec_driver_sql(sql, tuple(part for key in some for part in key)).rowcount
     return count
 
 
@@ -89,6 +107,11 @@ def _among(table: Any, keys: Sequence[Any]) -> ColumnElement[bool]:
     first, *others = table.primary_key
     is_chosen: ColumnElement[bool] = first.in_(list({key[0] for key in keys}))
     return tuple_(first, *others).in_([tuple(key) for key in keys]) if others else is_chosen
+
+
+def _beside_key(table: Any) -> list[ColumnElement[bool]]:
+    """True of every row. See `by_index`."""
+    return [each.is_not_distinct_from(each) for each in table.columns if not each.primary_key][:1]
 
 
 @lru_cache(maxsize=64)

@@ -1,5 +1,7 @@
 """Reading a database's URL."""
 
+from pathlib import Path
+
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
@@ -42,6 +44,15 @@ def require_backend(name: str) -> None:
 
 def kind_of(url: URL) -> str:
     return MYSQL[0] if url.get_backend_name() in MYSQL else url.get_backend_name()
+
+
+def is_same_address(one: URL, other: URL) -> bool:
+    """True only where they surely lead to one database."""
+    if kind_of(one) != kind_of(other) or is_in_memory(one) or is_in_memory(other):
+        return False
+    if kind_of(one) == "sqlite":
+        return Path(one.database or "").resolve() == Path(other.database or "").resolve()
+    return (one.host, one.port, one.database) == (other.host, other.port, other.database)
 
 
 def is_in_memory(url: URL) -> bool:

@@ -149,8 +149,8 @@ def test_a_delivery_is_read_committed_whatever_the_engine_says(postgres_url):
 
 
 @pytest.mark.parametrize("schema", ["queue", 'Odd "na:me" {x}'])
-def test_the_librarys_tables_can_live_in_a_schema(server_apps, schema):
-    app, plain = server_apps(schema=schema), server_apps()
+def test_the_librarys_tables_can_live_in_a_schema(postgres_apps, schema):
+    app, plain = postgres_apps(schema=schema), postgres_apps()
     open_shop(app, app.consumer("orders").saga(Counting(lambda order, step, ctx: ctx.send(Pong()))))
     with plain.session() as session:
         public = plain.run_sync(session, lambda sync: inspect(sync.connection()).get_table_names())
@@ -173,12 +173,12 @@ def test_each_spelling_of_a_postgresql_url_works(server_apps, scheme):
     [
         ("user:hunter2@host/db", "Write it like"),
         ("postgresql://user:hunter2@host:port/db", "Write it like"),
-        ("mysql://user:hunter2@host/db", "PostgreSQL or SQLite"),
+        ("oracle://user:hunter2@host/db", "MariaDB or SQLite"),
         ("postgresql+asyncpg://user:hunter2@host/db", "AsyncRelayer"),
         (None, "URL"),
         (sessionmaker(), "bind=engine"),
     ],
-    ids=["no scheme", "bad port", "mysql", "async driver", "none", "unbound"],
+    ids=["no scheme", "bad port", "oracle", "async driver", "none", "unbound"],
 )
 def test_a_wrong_database_is_refused_with_the_fix_and_without_the_password(bind, fix):
     with pytest.raises(ConfigurationError, match=fix) as raised:

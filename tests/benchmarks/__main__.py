@@ -89,7 +89,7 @@ def parse():
         args.suites.append("against")
     if "against" in args.suites and not (args.against and (args.against / "relayer_sagas/__init__.py").exists()):
         parser.error("give --against a checkout that holds the package relayer_sagas")
-    args.suites = args.suites or [name for name in SUITES if name != "against"]
+    args.suites = args.suites or [name for name in SUITES if name != "against" and not name.startswith("mysql")]
     return args
 
 

@@ -3,7 +3,7 @@
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
-from sqlalchemy import BigInteger, Engine, create_engine, select
+from sqlalchemy import BigInteger, Engine, Text, create_engine, select
 from sqlalchemy.dialects.postgresql import insert
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, declared_attr, mapped_column
 
@@ -32,7 +32,14 @@ class Outbox(Base):
     __tablename__ = "outbox"
     sequence: Mapped[int] = mapped_column(BigInteger, primary_key=True)
     message_id: Mapped[uuid.UUID] = mapped_column(default=uuid.uuid4)
-    body: Mapped[str]
+    body: Mapped[str] = mapped_column(Text)
+
+
+def is_new(session: Session, message_id: uuid.UUID) -> bool:
+    if session.bind.dialect.name == "mysql":
+        return session.execute(insert(Inbox).values(message_id=message_id).prefix_with("IGNORE")).rowcount == 1
+    admit = insert(Inbox).values(message_id=message_id).on_conflict_do_nothing()
+    return session.scalar(admit.returning(Inbox.message_id)) is not None
 
 
 def deliver_one(engine: Engine, workload: Integers, Order: type) -> bool:
@@ -40,8 +47,7 @@ def deliver_one(engine: Engine, workload: Integers, Order: type) -> bool:
         row = session.scalar(select(Outbox).order_by(Outbox.sequence).limit(1).with_for_update(skip_locked=True))
         if row is None:
             return False
-        admit = insert(Inbox).values(message_id=row.message_id).on_conflict_do_nothing()
-        if session.scalar(admit.returning(Inbox.message_id)):
+        if is_new(session, row.message_id):
             step = workload.Step.model_validate_json(row.body)
             order = session.get(Order, step.order_id)
             if order is None:
@@ -58,7 +64,7 @@ def main() -> None:
     with trial(args) as run:
         Order = run.workload.map_order(Versioned)
         run.create_tables()
-        engine = create_engine(run.url, pool_size=args.concurrency)
+        engine = create_engine(run.url, pool_size=args.concurrency, isolation_level="READ COMMITTED")
         Base.metadata.create_all(engine)
         with Session(engine) as session, session.begin():
             session.add_all(Outbox(body=body) for body in run.workload.first_bodies(args.sagas))

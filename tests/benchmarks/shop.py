@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import BigInteger, DateTime, ForeignKey, Numeric, func
+from sqlalchemy import JSON, BigInteger, DateTime, ForeignKey, Numeric, func
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.orm import Mapped, declared_attr, mapped_column, relationship
 
@@ -33,7 +33,7 @@ def amount_of(step):
 
 class Shop(Integers):
     ENDED = """stage = 'SHIPPED' AND total = steps * 119.40 AND jsonb_array_length(details -> 'lines') = 3
-        AND updated_at > created_at
+        AND updated_at >= created_at
         AND (SELECT count(*) = steps AND sum(amount) = total FROM ledger WHERE order_id = orders.id)"""
     SAVE = """
         WITH saved AS (
@@ -50,7 +50,7 @@ class Shop(Integers):
         steps: Mapped[int]
         stage: Mapped[Stage]
         total: Mapped[Decimal] = mapped_column(Numeric(12, 2))
-        details: Mapped[dict[str, Any]] = mapped_column(JSONB)
+        details: Mapped[dict[str, Any]] = mapped_column(JSONB().with_variant(JSON(), "mysql"))
         created_at: Mapped[datetime] = mapped_column(DateTime(timezone=True), server_default=func.now())
         updated_at: Mapped[datetime] = mapped_column(
             DateTime(timezone=True), server_default=func.now(), onupdate=func.now()

@@ -95,6 +95,11 @@ SUITES = {
         },
         ("steps_per_second",),
     ),
+    # With --url mysql://...
+    "mysql": listing(
+        adding("--workload shop", {name: CONTENDERS[name] for name in ("hand-written", DEFAULT, BATCHED)})
+    ),
+    "mysql-scale": listing({"empty": CONTENDERS[DEFAULT], "full tables": f"{CONTENDERS[DEFAULT]} --ballast 1000000"}),
     "children": listing(
         {
             f"{count:,} {end}": f"flows --mode {end} --sagas {count}"

@@ -16,7 +16,7 @@ WORKLOADS = {"integers": Integers, "shop": Shop}
 
 def options(concurrency, modes=(), workloads=WORKLOADS):
     parser = argparse.ArgumentParser()
-    parser.add_argument("--url", required=True, help="a PostgreSQL URL whose user may create databases")
+    parser.add_argument("--url", required=True, help="a server's URL whose user may create databases")
     parser.add_argument("--workload", choices=workloads, default="integers")
     parser.add_argument("--sagas", type=int, default=500)
     parser.add_argument("--concurrency", type=int, default=concurrency)

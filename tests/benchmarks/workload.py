@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psycopg
-from sqlalchemy import URL, make_url
+from sqlalchemy import URL, NullPool, create_engine, make_url
 
 from tests.benchmarks.memory import peak_mebibytes
 
@@ -16,12 +16,22 @@ PAUSE = 0.02  # between the sagas of a latency run, so that each meets an idle w
 WARM_UP = 20  # the first sagas of a latency run, which are not timed
 
 
+def is_postgres(url: URL) -> bool:
+    return url.get_backend_name() == "postgresql"
+
+
 def libpq(url: URL) -> str:
     return url.set(drivername="postgresql").render_as_string(hide_password=False)
 
 
 @contextmanager
 def scratch_database(server: str) -> Iterator[URL]:
+    if server.startswith("mysql"):
+        from tests.support import mysql
+
+        with mysql.scratch_database(server) as made:
+            yield make_url(made).set(drivername="mysql+pymysql")
+        return
     url = make_url(server).set(drivername="postgresql+psycopg")
     name = f"bench_{uuid.uuid4().hex[:12]}"
     with psycopg.connect(libpq(url), autocommit=True) as admin:
@@ -43,8 +53,9 @@ def report(
     **more: object,
 ) -> None:
     """Print the rate of a run, or the percentiles of single sagas, but only if each took every step exactly once."""
-    with psycopg.connect(libpq(url)) as connection:
-        rows = connection.execute(f"SELECT steps, ({ended}), count(*) FROM orders GROUP BY 1, 2").fetchall()
+    ended = ended if is_postgres(url) else ended.replace("jsonb_array_length(details -> ", "json_length(details, '$.' ")
+    with create_engine(url, poolclass=NullPool).connect() as connection:
+        rows = connection.exec_driver_sql(f"SELECT steps, ({ended}), count(*) FROM orders GROUP BY 1, 2").all()
     if rows != [(steps, True, sagas + ballast)]:
         raise SystemExit(f"{name}: expected {sagas} sagas with {steps} steps each, found (steps, right, rows) {rows}")
     if isinstance(seconds, list):

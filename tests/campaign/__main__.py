@@ -16,7 +16,7 @@ from tests.campaign.rounds import SCENARIOS, Round
 from tests.campaign.sabotage import SABOTAGES
 from tests.support.processes import clean_up_on_sigterm
 
-SHARES = {"outages": 6, "stalls": 2, "amnesia": 1, "sqlite": 1}
+SHARES = {"outages": 6, "stalls": 2, "amnesia": 1, "sqlite": 1, "mysql": 3, "mysql-stalls": 1}
 
 
 @click.command(context_settings={"show_default": True})

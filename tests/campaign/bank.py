@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 from pydantic import BaseModel
-from sqlalchemy import JSON, insert, update
+from sqlalchemy import JSON, String, insert, update
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 import relayer_sagas
@@ -30,7 +30,7 @@ class Effect(Base):
     __tablename__ = "effects"
     sequence: Mapped[int] = mapped_column(primary_key=True)
     transfer_id: Mapped[int]
-    action: Mapped[str]
+    action: Mapped[str] = mapped_column(String(40))
     leg: Mapped[int | None]
     attempt: Mapped[int | None]
     turn: Mapped[int | None]

@@ -7,6 +7,7 @@ import time
 
 from sqlalchemy import create_engine
 
+from tests.support import mysql
 from tests.support.postgres import Cluster, connect
 from tests.support.proxy import Proxy
 
@@ -22,19 +23,8 @@ class Sqlite:
         self.observer.dispose()
 
 
-class Postgres:
-    """A primary and its synchronous standby, behind one proxy for workers and one for customers."""
-
-    def __init__(self, folder):
-        with contextlib.ExitStack() as self._stack:
-            self._primary = self._stack.enter_context(Cluster(deadlock_timeout="200ms", max_connections=200))
-            self._standby = self._stack.enter_context(self._primary.standby())
-            self._workers, self._customers = (self._stack.enter_context(Proxy(self._primary.url)) for _ in range(2))
-            self._stack = self._stack.pop_all()
-        self.worker_url, self.customer_url = self._workers.url, self._customers.url
-        self.observer = create_engine(
-            "postgresql+psycopg://", creator=lambda: connect(self._primary.url, autocommit=False), pool_pre_ping=True
-        )
+class _BehindProxies:
+    """A server with one proxy for workers, and one for customers."""
 
     def close(self):
         self.observer.dispose()
@@ -44,16 +34,6 @@ class Postgres:
         self._primary.stop("immediate")
         time.sleep(rng.uniform(0, 1))
         self._primary.start()
-
-    def failover(self, rng):
-        # Returns once the standby is streaming, which it may not be straight after a crash.
-        self._primary.execute("SELECT pg_logical_emit_message(true, 'campaign', 'failover')")
-        self._primary.close()
-        self._workers.target = self._customers.target = ("127.0.0.1", self._standby.port)
-        time.sleep(rng.uniform(0, 1.5))  # Meanwhile clients reach a read-only server.
-        self._standby.promote()
-        self._primary = self._standby
-        self._standby = self._stack.enter_context(self._primary.standby())
 
     def cut(self, rng):
         self._workers.refuse()
@@ -69,6 +49,47 @@ class Postgres:
         self._customers.lose_commit_reply()
         if not self._workers.lose_commit_reply(after="effects").wait(120):
             raise TimeoutError("No delivery committed for 120 s")
+
+
+class Mysql(_BehindProxies):
+    def __init__(self, folder):
+        with contextlib.ExitStack() as self._stack:
+            self._primary = self._stack.enter_context(mysql.Server())
+            self._workers, self._customers = (self._stack.enter_context(Proxy(self._primary.url)) for _ in range(2))
+            self._stack = self._stack.pop_all()
+        self.worker_url, self.customer_url = self._workers.url, self._customers.url
+        self.observer = create_engine(self._primary.url, pool_pre_ping=True, isolation_level="READ COMMITTED")
+
+    def read_only(self, rng):
+        """As clients find a server during a failover."""
+        self._primary.execute("SET GLOBAL read_only = ON")
+        time.sleep(rng.uniform(0.5, 1.5))
+        self._primary.execute("SET GLOBAL read_only = OFF")
+
+
+class Postgres(_BehindProxies):
+    """A primary and its synchronous standby."""
+
+    def __init__(self, folder):
+        with contextlib.ExitStack() as self._stack:
+            self._primary = self._stack.enter_context(Cluster(deadlock_timeout="200ms", max_connections=200))
+            self._standby = self._stack.enter_context(self._primary.standby())
+            self._workers, self._customers = (self._stack.enter_context(Proxy(self._primary.url)) for _ in range(2))
+            self._stack = self._stack.pop_all()
+        self.worker_url, self.customer_url = self._workers.url, self._customers.url
+        self.observer = create_engine(
+            "postgresql+psycopg://", creator=lambda: connect(self._primary.url, autocommit=False), pool_pre_ping=True
+        )
+
+    def failover(self, rng):
+        # Returns once the standby is streaming, which it may not be straight after a crash.
+        self._primary.execute("SELECT pg_logical_emit_message(true, 'campaign', 'failover')")
+        self._primary.close()
+        self._workers.target = self._customers.target = ("127.0.0.1", self._standby.port)
+        time.sleep(rng.uniform(0, 1.5))  # Meanwhile clients reach a read-only server.
+        self._standby.promote()
+        self._primary = self._standby
+        self._standby = self._stack.enter_context(self._primary.standby())
 
 
 class Fleet:

@@ -15,7 +15,7 @@ from sqlalchemy.orm import Session
 
 from tests.campaign import bank, checker
 from tests.campaign.checker import Violation
-from tests.campaign.infrastructure import Fleet, Postgres, Sqlite
+from tests.campaign.infrastructure import Fleet, Mysql, Postgres, Sqlite
 from tests.campaign.transfers import transfers
 from tests.support.processes import Processes
 
@@ -56,6 +56,10 @@ SCENARIOS = {
     ),
     # Workers wake up after the inbox forgot what they had claimed, so only the claim's fence prevents a repeat.
     "amnesia": Scenario(Postgres, ("freeze_and_forget",), duplicates=False),
+    "mysql": Scenario(Mysql, ("kill", "freeze", "terminate", "crash", "read_only", "cut", "lost_commit")),
+    "mysql-stalls": Scenario(
+        Mysql, ("silence", "freeze", "kill", "cut"), time_limit=3, freeze_seconds=(5, 7), outlasts_time_limit=True
+    ),
     "sqlite": Scenario(Sqlite, ("kill", "freeze", "terminate"), workers=2),
 }
 

@@ -13,6 +13,8 @@ from relayer_sagas.storage.tables import SCHEMA_VERSION
 from tests.compatibility.version_1.travel import TENANT, Added, Basket, Booked, Trip, create_app, send
 from tests.migrations.environment import engine_for, run_script
 
+pytestmark = pytest.mark.not_on_mysql("version 1 never ran there")
+
 
 @pytest.fixture
 def mails():

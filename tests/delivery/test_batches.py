@@ -3,9 +3,10 @@ from collections import Counter
 from datetime import timedelta
 
 import pytest
+import sqlalchemy
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
-from sqlalchemy import create_engine, event, select, text
+from sqlalchemy import create_engine, delete, event, select, text
 from sqlalchemy.orm import Session, sessionmaker
 
 from relayer_sagas import ConfigurationError, Context, EnvelopeHook, Outcome, Relayer
@@ -56,7 +57,7 @@ def stored_after(url, acts, size, interfere):
     app.consumer("receipts").handler(take_receipt).build()
     app.create_tables()
     for table in ("accounts", "lines", "outbox", "inbox", "history", "timeouts", "dead_letters"):
-        app.execute(f"DELETE FROM {table if table in Base.metadata.tables else 'relayer_' + table}")
+        app.execute(delete(sqlalchemy.table(table if table in Base.metadata.tables else f"relayer_{table}")))
     app.execute("INSERT INTO accounts (id, total, trail) VALUES (0, 0, '')")
     with app.session() as session, session.begin():
         app.send(session, Act(account=0), id="m")
@@ -146,8 +147,8 @@ def test_a_state_with_mapper_events_is_saved_by_the_orm(server_url, size):
     assert updated == [1, 2]
 
 
-def test_the_statements_of_a_batch_do_not_grow_with_its_size(server_url):
-    app = SyncApp(server_url)
+def test_the_statements_of_a_batch_do_not_grow_with_its_size(postgres_url):
+    app = SyncApp(postgres_url)
     app.consumer("ledger").saga(Ledger()).batch(64).build()
     app.create_tables()
     app.post(*(Act(account=account) for account in range(60)))

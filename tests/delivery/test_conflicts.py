@@ -207,7 +207,8 @@ def test_a_deadlock_is_rerun_even_if_the_handler_makes_another_error_of_it(serve
     meetings = {"12": once(both.wait), "21": once(both.wait)}
 
     def transfer(ping: Ping, ctx):
-        ctx.session.execute(text("SET LOCAL deadlock_timeout = '50ms'"))
+        if app.engine.dialect.name == "postgresql":
+            ctx.session.execute(text("SET LOCAL deadlock_timeout = '50ms'"))
         try:
             for number in ping.text:
                 ctx.session.execute(update(Note).where(Note.id == int(number)).values(text=Note.text + "x"))

@@ -90,7 +90,8 @@ ENDS_ITS_SESSION = text("SELECT pg_terminate_backend(pg_backend_pid()), pg_sleep
 @pytest.mark.parametrize("size", [1, 8])
 def test_a_message_that_always_loses_its_connection_is_dead_lettered(server_app, size):
     app, runs = server_app, []
-    open_shop(app, app.consumer("pings").handler(poisoned_by(ENDS_ITS_SESSION, runs=runs)).retry([]).batch(size))
+    ending = ENDS_ITS_SESSION if app.engine.dialect.name == "postgresql" else text("KILL CONNECTION_ID()")
+    open_shop(app, app.consumer("pings").handler(poisoned_by(ending, runs=runs)).retry([]).batch(size))
     app.post(Ping("a"), Ping("poison"), Ping("b"))
     app.run_until_idle()
     assert sorted(notes(app)) == ["a", "b"]

@@ -197,6 +197,7 @@ def test_any_exception_can_be_retried_and_dead_lettered(app, caplog):
     assert "\x1b" not in "".join(caplog.messages) and "\nforged" not in "".join(caplog.messages)
 
 
+@pytest.mark.not_on_mysql("its drivers send any object as text")
 def test_a_statement_that_the_driver_refuses_is_not_taken_for_an_outage(app):
     def handler(ping: Ping, ctx):
         ctx.session.execute(select(Note).where(Note.text == literal(object())))
@@ -221,18 +222,18 @@ def test_a_handler_that_outlasts_the_time_limit_commits_nothing_and_spends_an_at
     assert (row.attempts, notes(app)) == (1, []) and row.last_error.startswith("TimeLimitError")
 
 
-def test_the_server_ends_a_statement_at_the_time_limit(server_app):
+def test_the_server_ends_a_statement_at_the_time_limit(postgres_app):
     def slow(ping: Ping, ctx):
         ctx.session.execute(text("SELECT pg_sleep(600)"))
 
-    builder = server_app.consumer("pings").handler(slow).time_limit(timedelta(seconds=0.3)).retry([])
-    assert deliver(open_shop(server_app, builder), Ping()) is Outcome.DEAD_LETTERED
-    assert dead_letter(server_app).error_type == "TimeLimitError"
-    assert server_app.scalars("SHOW statement_timeout") == ["0"]
+    builder = postgres_app.consumer("pings").handler(slow).time_limit(timedelta(seconds=0.3)).retry([])
+    assert deliver(open_shop(postgres_app, builder), Ping()) is Outcome.DEAD_LETTERED
+    assert dead_letter(postgres_app).error_type == "TimeLimitError"
+    assert postgres_app.scalars("SHOW statement_timeout") == ["0"]
 
 
-def test_a_connection_that_the_server_ended_for_idling_counts_as_the_time_limit(server_url):
-    app = SyncApp(server_url)
+def test_a_connection_that_the_server_ended_for_idling_counts_as_the_time_limit(postgres_url):
+    app = SyncApp(postgres_url)
 
     def idle(ping: Ping, ctx):
         pid = ctx.session.scalar(text("SELECT pg_backend_pid()"))

@@ -92,6 +92,9 @@ def under_a_name_that_is_used_again(session, *, keeps):
         session.execute(text(sql))
 
 
+REUSED = pytest.param(under_a_name_that_is_used_again, marks=pytest.mark.not_on_mysql("it replaces the older one"))
+
+
 def send_around(savepoint, session, send):
     send(Pong("before"))
     with savepoint(session, keeps=False):
@@ -100,7 +103,7 @@ def send_around(savepoint, session, send):
         send(Pong("kept"))
 
 
-@pytest.mark.parametrize("savepoint", [on_the_connection, in_sql, under_a_name_that_is_used_again])
+@pytest.mark.parametrize("savepoint", [on_the_connection, in_sql, REUSED])
 def test_a_deliverys_sends_follow_any_savepoint(app, savepoint):
     def handle(ping: Ping, ctx):
         send_around(savepoint, ctx.session, ctx.send)
@@ -110,7 +113,7 @@ def test_a_deliverys_sends_follow_any_savepoint(app, savepoint):
     assert notes(app) == ["before", "kept"]
 
 
-@pytest.mark.parametrize("savepoint", [on_the_connection, in_sql, under_a_name_that_is_used_again])
+@pytest.mark.parametrize("savepoint", [on_the_connection, in_sql, REUSED])
 def test_the_applications_own_sends_follow_any_savepoint(app, savepoint):
     open_shop(app)
     with app.session() as session, session.begin():
@@ -184,12 +187,12 @@ def by_translation(session):
 
 
 @pytest.mark.parametrize("move", [by_search_path, by_translation])
-def test_a_transaction_may_resolve_names_in_a_tenants_schema(server_apps, move):
+def test_a_transaction_may_resolve_names_in_a_tenants_schema(postgres_apps, move):
     def enter(message, ctx, call_next):
         move(ctx.session)
         call_next()
 
-    app, sender = server_apps(), server_apps()
+    app, sender = postgres_apps(), postgres_apps()
     for each in (app, sender):
         each.consumer("north").use(enter).saga(Tallying()).handler(note).retry([]).build()
     open_shop(app)

@@ -218,6 +218,7 @@ def test_a_failed_statement_that_was_caught_fails_the_attempt(app):
     assert all("begin_nested()" in each.error for each in app.dead_letters.find())
 
 
+@pytest.mark.not_on_mysql("no deferred constraints")
 def test_a_constraint_that_fails_at_the_commit_is_an_ordinary_failure(app):
     handler = write_then(lambda ping, ctx: ctx.session.add(Parcel(shipment_id=404)))
     open_shop(app, app.consumer("orphans").handler(handler).retry([AT_ONCE]))

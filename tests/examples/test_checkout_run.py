@@ -47,9 +47,9 @@ def test_the_examples_revisions_match_its_models(processes, url):
     alembic(processes, url, "downgrade", "base")
 
 
-def test_two_workers_reach_a_clean_audit_though_one_is_killed_midway(processes, server_url):
-    alembic(processes, server_url, "upgrade", "head")
-    with closing(create_app(server_url)) as app, app.engine.connect() as blocker:
+def test_two_workers_reach_a_clean_audit_though_one_is_killed_midway(processes, postgres_url):
+    alembic(processes, postgres_url, "upgrade", "head")
+    with closing(create_app(postgres_url)) as app, app.engine.connect() as blocker:
 
         def scalar(query):
             with app.engine.connect() as connection:
@@ -62,7 +62,7 @@ def test_two_workers_reach_a_clean_audit_though_one_is_killed_midway(processes, 
             "SELECT count(*) FROM pg_locks WHERE relation = 'payments'::regclass AND NOT granted "
             "AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
         )
-        environment = {"CHECKOUT_URL": server_url}
+        environment = {"CHECKOUT_URL": postgres_url}
         victim = processes.worker(APP, "--lease", "1", env=environment)
         wait_until(lambda: scalar(stuck), timeout=60, what=lambda: victim.output)
         survivor = processes.worker(APP, "--lease", "1", env=environment)

@@ -23,7 +23,7 @@ from tests.flows.travel import (
     story,
 )
 from tests.support.apps import Event, blocking, together
-from tests.support.processes import wait_until
+from tests.support.servers import await_lock_waiter
 
 
 class Leg(FlowState, Base):
@@ -222,8 +222,7 @@ def test_a_rejection_waits_for_a_child_that_is_committing_its_start_and_then_fin
         app.sagas.reject(Trip, 1, "now")
 
     def release():
-        waiting = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
-        wait_until(lambda: app.scalars(waiting))
+        await_lock_waiter(app)
         may_commit.set()
 
     family(app, Parent(), configure=lambda it: it.hook(Pausing()))

@@ -369,7 +369,7 @@ def test_a_document_serves_as_the_state(app):
         assert app.sagas.wait(Basket, 1, tenant="acme").saga_step is None
 
 
-def test_the_state_combines_with_the_tenant_and_xmin_mixins(server_app):
+def test_the_state_combines_with_the_tenant_and_xmin_mixins(postgres_app):
     class Base(DeclarativeBase):
         pass
 
@@ -394,7 +394,7 @@ def test_the_state_combines_with_the_tenant_and_xmin_mixins(server_app):
         def refuse(self, job, ctx):
             ctx.reject("b")
 
-    app = server_app
+    app = postgres_app
     serve(app, Working())
     for tenant in "ab":
         run(app, Requested(), tenant=tenant)

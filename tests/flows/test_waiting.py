@@ -36,9 +36,9 @@ def test_it_returns_from_a_process_with_no_worker_for_a_saga_that_starts_later(a
 
 
 @pytest.mark.direct_connection
-def test_it_is_woken_by_a_notification_and_leaves_no_request_behind(server_apps, monkeypatch):
+def test_it_is_woken_by_a_notification_and_leaves_no_request_behind(postgres_apps, monkeypatch):
     monkeypatch.setattr(watcher._Watch, "_look", lambda *_: None)
-    web, back = server_apps(), server_apps()
+    web, back = postgres_apps(), postgres_apps()
     serve(back, Booking())
     requests = select(TABLES.waiters.c.subject)
 
@@ -103,8 +103,14 @@ def test_a_thousand_async_waiters_fit_in_a_pool_of_five(server_url):
     run(back, *map(Requested, range(50)))
 
     async def main():
-        unprepared = {"prepare_threshold": None}  # so that this also works through PgBouncer
-        engine = create_async_engine(server_url, pool_size=5, max_overflow=0, pool_timeout=5, connect_args=unprepared)
+        unprepared = {"prepare_threshold": None} if "psycopg" in server_url else {}  # for PgBouncer
+        engine = create_async_engine(
+            server_url.replace("mysql:", "mysql+asyncmy:"),
+            pool_size=5,
+            max_overflow=0,
+            pool_timeout=5,
+            connect_args=unprepared,
+        )
         web, looks = AsyncRelayer(engine), []
         waits = asyncio.gather(*(web.sagas.wait(Trip, n % 50, 4 * LONG, until=looks.append) for n in range(1000)))
         while len(looks) < 1000:

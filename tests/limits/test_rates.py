@@ -181,7 +181,7 @@ def test_a_deferred_message_that_was_parked_behind_a_late_commit_is_woken(server
     app.post(Call("b"), correlation_id="key")
     app.run_until_idle()
     app.post(Call("a"), correlation_id="key")
-    app.execute("UPDATE relayer_outbox SET seq = 0 WHERE deferred_since IS NULL")  # it began first, and committed last
+    app.execute("UPDATE relayer_outbox SET seq = -1 WHERE deferred_since IS NULL")  # it began first, and committed last
     for each in (0 * MINUTE, MINUTE, HOUR):
         clock.advance(app, each)
     assert made.started == ["b", "a", "a", "b"]

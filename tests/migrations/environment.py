@@ -10,6 +10,7 @@ from alembic.config import Config
 from sqlalchemy import NullPool, create_engine
 
 from relayer_sagas.storage.urls import parse_url
+from tests.support import mysql
 from tests.support.postgres import connect
 
 _CATALOG = {
@@ -28,7 +29,7 @@ _CATALOG = {
 
 def engine_for(url):
     # Nothing is prepared, so that this also works through PgBouncer.
-    options = {} if url.startswith("sqlite") else {"prepare_threshold": None}
+    options = {"prepare_threshold": None} if url.startswith("postgres") else {}
     return create_engine(parse_url(url, is_async=False), poolclass=NullPool, connect_args=options)
 
 
@@ -38,6 +39,9 @@ def describe(url):
         with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as connection:
             rows = connection.execute("SELECT name, sql FROM sqlite_master WHERE tbl_name GLOB 'relayer_*'")
             return sorted((name, re.findall(r"\w+|\S", sql or "")) for name, sql in rows)
+    if mysql.is_mysql(url):
+        names = mysql.execute(url, r"SHOW TABLES LIKE 'relayer\_%'")
+        return [mysql.execute(url, f"SHOW CREATE TABLE {name}") for (name,) in names]
     with connect(url) as connection:
         return sorted((part, str(row)) for part, query in _CATALOG.items() for row in connection.execute(query))
 
@@ -46,6 +50,9 @@ def run_script(url, script):
     if url.startswith("sqlite"):
         with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as connection:
             connection.executescript(script)
+    elif mysql.is_mysql(url):
+        for statement in filter(str.strip, script.split(";")):
+            mysql.execute(url, statement)
     else:
         with connect(url) as connection:
             connection.execute(script)

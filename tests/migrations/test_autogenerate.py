@@ -63,7 +63,8 @@ def test_an_existing_history_keeps_one_head_and_the_second_diff_is_empty(environ
     environment.upgrade()
     state = declare()
     environment.metadata = customers(state.metadata)
-    environment.options = {"include_schemas": True, "compare_server_default": True, **autogenerate(schema)}
+    environment.options = {"compare_server_default": True, **autogenerate(schema)}
+    environment.options["include_schemas"] = not url.startswith("mysql")  # where they are all the server's databases
 
     first = environment.autogenerate()
     environment.upgrade()

@@ -17,7 +17,7 @@ SCHEMAS = [None, "sagas", 'Odd "name": 1']
 
 
 def tables(url, schema=None):
-    return tables_in(None if url.startswith("sqlite") else schema)
+    return tables_in(schema if url.startswith("postgres") else None)
 
 
 def snapshot(url, schema=None):
@@ -36,6 +36,7 @@ def expected_by_create_tables(url, schema=None):
     expected = snapshot(url, schema)
     with engine_for(url).begin() as connection:
         tables(url, schema).metadata.drop_all(connection)
+        connection.exec_driver_sql("DROP TABLE IF EXISTS relayer_locks")  # which only MySQL has
         if name := tables(url, schema).schema:
             connection.exec_driver_sql(f"DROP SCHEMA {connection.dialect.identifier_preparer.quote(name)}")
     assert expected[0] and not describe(url)

@@ -54,7 +54,7 @@ def test_the_code_that_wrote_the_rows_reads_them_all_and_changes_nothing(shop, o
 
     assert (report.ok, report.findings) == (True, ())
     assert report.checked == {"messages": 6, "dead letters": 1, "states": 5, "history entries": 9, "documents": 3}
-    assert verbs <= {"SELECT", "PRAGMA", "SET"}
+    assert verbs <= {"SELECT", "PRAGMA", "SET", "SHOW", "DESCRIBE"}
 
 
 def test_a_new_version_breaks_all_that_is_pending_until_it_has_an_upcaster(shop, release):

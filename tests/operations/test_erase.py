@@ -23,7 +23,7 @@ from tests.flows import travel
 from tests.operations.shop import Note, Shipped
 from tests.support.apps import Event, together
 from tests.support.operating import holding, operations_of
-from tests.support.processes import wait_until
+from tests.support.servers import await_lock_waiter
 
 KIM, LEE = "kim@example.org", "lee@example.org"
 DAY = timedelta(days=1)
@@ -309,7 +309,7 @@ def test_what_a_running_delivery_sends_is_erased_too(server_app):
 
     def release():
         running.wait()
-        wait_for_a_lock(app)
+        await_lock_waiter(app)
         asked.set()
 
     def erase():
@@ -319,11 +319,6 @@ def test_what_a_running_delivery_sends_is_erased_too(server_app):
     with app.worker(consumers=["customers"]):
         together(release, erase)
     assert (app.sagas.get(Customer, KIM), holding(app, KIM)) == (None, set())
-
-
-def wait_for_a_lock(app):
-    waiting = "SELECT pid FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND datname = current_database()"
-    wait_until(lambda: app.scalars(waiting))
 
 
 def test_a_foreign_key_that_forbids_it_is_named_and_nothing_goes(server_app):

@@ -50,12 +50,13 @@ def test_sagas_are_found_by_status_idleness_and_key(shop, ops):
     assert ops.saga_counts()[0] == SagaCounts("orders", active=2, completed=1, compensating=0, rejected=1)
 
 
-def test_what_cannot_be_looked_up_is_refused_with_the_reason(ops):
+def test_what_cannot_be_looked_up_is_refused_with_the_reason(ops, url):
+    too_large = (SagaNotFoundError, "has the key") if url.startswith("mysql") else (MessageError, "does not fit")
     for call, error, text in [
         (lambda: ops.sagas("order"), SagaNotFoundError, "has: orders, seats, parcels, cart"),
         (lambda: ops.saga("orders", 404), SagaNotFoundError, "No orders saga has the key '404'"),
-        (lambda: ops.saga("orders", 10**30), MessageError, "does not fit"),
-        (lambda: ops.reject("orders", 10**30, "why"), MessageError, "does not fit"),
+        (lambda: ops.saga("orders", 10**30), *too_large),
+        (lambda: ops.reject("orders", 10**30, "why"), *too_large),
         (lambda: ops.saga("orders", "seven"), MessageError, "does not fit"),
         (lambda: ops.saga("seats", ("x", 1)), MessageError, "tenant"),
         (lambda: ops.sagas("orders", status="done"), MessageError, "one of active"),

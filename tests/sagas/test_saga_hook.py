@@ -1,3 +1,4 @@
+import re
 from contextlib import ExitStack
 from contextvars import copy_context
 from functools import partial
@@ -20,8 +21,8 @@ from relayer_sagas import (
 )
 from relayer_sagas.app.wiring import wiring_of
 from tests.sagas.trips import Note, collect_notes, error_of, no_retry, rows_in
+from tests.support import servers
 from tests.support.apps import Barrier, Event, together
-from tests.support.postgres import connect
 from tests.support.processes import wait_until
 
 
@@ -306,11 +307,10 @@ def test_a_completion_has_three_attempts(server_app, server_url, conflicts, outc
 
     @event.listens_for(getattr(app.engine, "sync_engine", app.engine), "before_cursor_execute")
     def get_there_first(connection, cursor, statement, *rest):
-        if "UPDATE public.relayer_documents" in statement:
+        if re.match(r"UPDATE (public\.)?relayer_documents SET \w+=", statement):
             writes.append(statement)
             if len(writes) <= conflicts:
-                with connect(server_url) as other:
-                    other.execute("UPDATE relayer_documents SET saga_version = saga_version + 1")
+                servers.execute(server_url, "UPDATE relayer_documents SET saga_version = saga_version + 1")
 
     assert deliver(CheckedOut()) is outcome
     assert (len(writes), len(calls), stored(app)) == (3, 2, (["tea"], 4, status))

@@ -154,7 +154,16 @@ def test_each_way_to_declare_a_state_is_versioned(app, state):
     assert (found.count, found.saga_version) == (2, 2)
 
 
-@pytest.mark.parametrize("state", [WithMapperArguments, AsDataclass, Joined, SingleTable, Watched])
+@pytest.mark.parametrize(
+    "state",
+    [
+        WithMapperArguments,
+        AsDataclass,
+        Joined,
+        SingleTable,
+        pytest.param(Watched, marks=pytest.mark.not_on_mysql("xmin")),
+    ],
+)
 def test_each_way_to_declare_a_state_survives_races_to_create_and_to_change_it(server_apps, state):
     rival, overtakes = serve(server_apps(), counting(state)), []
     app = server_apps()
@@ -228,8 +237,8 @@ def test_a_default_may_supply_the_key_only_where_the_message_names_none(app):
     assert "left Unique's primary key to its default" in dead_letter(app).error
 
 
-def test_xmin_sees_a_writer_that_bypasses_the_orm(server_app):
-    app, meddle = server_app, [lambda: None]
+def test_xmin_sees_a_writer_that_bypasses_the_orm(postgres_app):
+    app, meddle = postgres_app, [lambda: None]
     pipeline = serve(app, counting(Watched, then=lambda *_: meddle[-1]()))
     deliver(pipeline, Step(1))
     meddle.append(once(lambda: app.execute("UPDATE watched SET count = count + 100")))
@@ -237,7 +246,7 @@ def test_xmin_sees_a_writer_that_bypasses_the_orm(server_app):
     assert app.sagas.get(Watched, 1).count == 102
 
 
-def test_xmin_follows_the_deliverys_own_flushes_and_savepoints_and_arrays_are_saved(server_app):
+def test_xmin_follows_the_deliverys_own_flushes_and_savepoints_and_arrays_are_saved(postgres_app):
     runs = []
 
     def churn(state, ctx):
@@ -249,9 +258,9 @@ def test_xmin_follows_the_deliverys_own_flushes_and_savepoints_and_arrays_are_sa
             getattr(savepoint, ending)()
         state.tags.append("last")
 
-    pipeline = serve(server_app, counting(Watched, then=churn))
+    pipeline = serve(postgres_app, counting(Watched, then=churn))
     assert [deliver(pipeline, Step(1)) for _ in range(2)] == [Outcome.APPLIED] * 2
-    assert (runs, server_app.sagas.get(Watched, 1).tags) == ([1, 2], ["commit", "commit", "last"] * 2)
+    assert (runs, postgres_app.sagas.get(Watched, 1).tags) == ([1, 2], ["commit", "commit", "last"] * 2)
 
 
 def test_xmin_works_past_two_to_the_31st(own_postgres):

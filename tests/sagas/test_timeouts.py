@@ -330,8 +330,8 @@ def in_new_york(monkeypatch):
 @pytest.mark.direct_connection
 @pytest.mark.parametrize("zone", ["Asia/Tokyo", "America/New_York"])
 @pytest.mark.parametrize("change", [datetime(2030, 3, 10, 7, tzinfo=UTC), datetime(2030, 11, 3, 6, tzinfo=UTC), None])
-def test_time_zones_and_daylight_saving_do_not_move_a_timer(server_url, in_new_york, zone, change):
-    engine = create_engine(make_url(server_url).set(drivername="postgresql+psycopg"))
+def test_time_zones_and_daylight_saving_do_not_move_a_timer(postgres_url, in_new_york, zone, change):
+    engine = create_engine(make_url(postgres_url).set(drivername="postgresql+psycopg"))
 
     @event.listens_for(engine, "connect")
     def set_zone(connection, record):

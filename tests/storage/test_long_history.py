@@ -36,6 +36,7 @@ def ledger(url):
 
 
 @pytest.mark.parametrize("table", TABLES)
+@pytest.mark.not_on_mysql("it counts rows by other means")
 def test_the_next_entry_to_undo_is_found_without_reading_the_rest(ledger, table):
     database, found, ticks = database_of(ledger), [], []
     is_postgres = ledger.engine.name == "postgresql"

@@ -136,7 +136,7 @@ class Server:
 
     def start(self):
         settings = {"port": self.port, "bind_address": "127.0.0.1", "socket": self.folder / "socket", **self.settings}
-        settings |= {"tmpdir": self.folder} | ({} if self.is_mariadb else {"mysqlx": "OFF"})
+        settings |= {"tmpdir": self.folder} | ({} if self.is_mariadb else {"mysqlx": "OFF", "tls_version": ""})
         command = [self._program, "--no-defaults", *self._files, *(f"--{k}={v}" for k, v in settings.items())]
         process = self._process = Process(command, self.folder / "server.log", cwd=self.folder, **unprivileged())
         wait_until(lambda: not process.running or answers(self.admin_url), timeout=120, what="MySQL to start")

@@ -10,7 +10,7 @@ from sqlalchemy import make_url
 
 from tests.support.processes import free_port
 
-DEFAULT_PORTS = {"postgresql": 5432, "amqp": 5672, "nats": 4222}
+DEFAULT_PORTS = {"postgresql": 5432, "mysql": 3306, "amqp": 5672, "nats": 4222}
 ENCRYPTION_REQUESTS = {struct.pack("!II", 8, code) for code in (80877103, 80877104)}  # TLS and GSSAPI
 
 
@@ -23,7 +23,7 @@ class Proxy:
 
     def __init__(self, url):
         server = make_url(url)
-        self.speaks_postgres = server.get_backend_name() == "postgresql"
+        self.reader = {"postgresql": _StatementReader, "mysql": _MysqlReader}.get(server.get_backend_name())
         self.target = (server.host, server.port or DEFAULT_PORTS[server.get_backend_name()])
         self.port = free_port()
         self.url = server.set(host="127.0.0.1", port=self.port).render_as_string(hide_password=False)
@@ -82,7 +82,7 @@ class Proxy:
         return len(links)
 
     def lose_commit_reply(self, *, after=""):
-        """Let the next PostgreSQL COMMIT reach the server, then close its connection instead of replying.
+        """Let the next COMMIT reach the server, then close its connection instead of replying.
 
         With `after`, wait for a transaction in which some statement holds that text, such as a table's name.
         Returns an event that is set once the server has answered.
@@ -131,7 +131,7 @@ class _Link:
     def __init__(self, proxy, client, server):
         self.silent = False
         self._proxy, self._client, self._server = proxy, client, server
-        self._statements = _StatementReader() if proxy.speaks_postgres else None
+        self._statements = proxy.reader and proxy.reader()
         self._client_spoke_last = False
         self._lost = None
         for end in (client, server):
@@ -176,7 +176,7 @@ class _Link:
 
     def _reply(self, data):
         if self._lost:
-            if b"COMMIT\0" in data or b"ROLLBACK\0" in data or data[:1] == b"E":
+            if self._statements.answers_commit(data):
                 self.cut()
                 self._lost.set()
                 return
@@ -208,6 +208,9 @@ class _StatementReader:
             if verb in (b"COMMIT", b"ROLLBACK"):
                 self._transaction = []
 
+    def answers_commit(self, data):
+        return b"COMMIT\0" in data or b"ROLLBACK\0" in data or data[:1] == b"E"
+
     def _statements_in(self, data):
         self._buffer += data
         while len(self._buffer) >= 5:
@@ -223,3 +226,17 @@ class _StatementReader:
                 self._prepared[fields[0]] = fields[1]
             elif kind == b"B":
                 yield self._prepared.get(fields[1], b"")
+
+
+class _MysqlReader(_StatementReader):
+    """Likewise for MySQL's, without TLS."""
+
+    def answers_commit(self, data):
+        return True  # a client waits for each answer
+
+    def _statements_in(self, data):
+        self._buffer += data
+        while len(self._buffer) >= (end := 4 + int.from_bytes(self._buffer[:3], "little")):
+            packet, self._buffer = self._buffer[:end], self._buffer[end:]
+            if packet[3:5] == b"\0\3":  # a command's first packet, and a query
+                yield packet[5:]

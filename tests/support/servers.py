@@ -9,7 +9,8 @@ from tests.support.processes import wait_until
 
 def execute(url, statement, **values):
     """On a connection of its own, which commits."""
-    with create_engine(url, poolclass=NullPool).begin() as connection:
+    options = {"prepare_threshold": None} if "psycopg" in url else {}  # for PgBouncer
+    with create_engine(url, poolclass=NullPool, connect_args=options).begin() as connection:
         result = connection.execute(text(statement), values)
         return result.all() if result.returns_rows else None
 

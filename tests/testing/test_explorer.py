@@ -228,6 +228,7 @@ TRIGGER = {
 
 
 @pytest.mark.direct_connection
+@pytest.mark.not_on_mysql("no explorer")
 def test_going_back_fires_no_trigger_breaks_no_foreign_key_and_rewinds_sequences(url):
     def note(event: Ship, ctx):
         ctx.session.add(Note(text=str(event.id)))

@@ -1,6 +1,6 @@
 """Which rows a worker takes, and what its claim on them is worth."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from sqlalchemy import func, select, update
@@ -88,7 +88,7 @@ def test_a_claim_that_was_lost_before_it_started_is_skipped(server_app):
     app.post(Step(1, "running"), Step(1, "lost"), Step(1, "last"))
     with app.worker():
         started.wait()
-        app.execute(update(OUTBOX).where(OUTBOX.c.seq == 2).values(claim=1, claimed_until=func.now() + HOUR))
+        app.execute(update(OUTBOX).where(OUTBOX.c.seq == 2).values(claim=1, claimed_until=datetime.now(UTC) + HOUR))
         may_finish.set()
         wait_until(lambda: len(outbox(app)) < 2)
     assert (handled, [row.claim for row in outbox(app)]) == (["running", "last"], [1])
@@ -110,9 +110,9 @@ def test_a_message_that_was_only_ever_claimed_is_never_blamed(app):
 
 @pytest.mark.direct_connection
 @pytest.mark.parametrize("analyzed", ["before the backlog", "while it is being sent"])
-def test_a_claim_keeps_to_its_limit_and_the_index_when_statistics_say_one_row(server_url, analyzed):
+def test_a_claim_keeps_to_its_limit_and_the_index_when_statistics_say_one_row(postgres_url, analyzed):
     """One row in one page invites a scan. One row in many pages invites a join that reruns the limited query."""
-    app = SyncApp(server_url)
+    app = SyncApp(postgres_url)
 
     def stop(ping: Ping, ctx):
         worker.stop()
@@ -120,7 +120,7 @@ def test_a_claim_keeps_to_its_limit_and_the_index_when_statistics_say_one_row(se
     open_shop(app, app.consumer("pings").handler(stop))
     app.post(Ping())
     app.execute("ALTER TABLE relayer_outbox SET (autovacuum_enabled = false); ANALYZE relayer_outbox")
-    with connect(server_url) as sender, sender.transaction():
+    with connect(postgres_url) as sender, sender.transaction():
         # Keep it small: with a few thousand rows, the planner shuns a scan by itself.
         sender.execute("""
             INSERT INTO relayer_outbox (consumer, message_id, type, body, version, source, created_at, due_at)
@@ -131,6 +131,6 @@ def test_a_claim_keeps_to_its_limit_and_the_index_when_statistics_say_one_row(se
     worker = app.worker(concurrency=1)
     worker.run()
     app.close()
-    activity = table_activity(server_url, "relayer_outbox")
+    activity = table_activity(postgres_url, "relayer_outbox")
     assert activity.updated == 1  # the claim, of one row for one thread
     assert activity.read < 100

@@ -213,8 +213,8 @@ def test_polling_finds_what_nothing_announced(apps):
 
 
 @pytest.mark.direct_connection
-def test_a_notification_wakes_a_worker_in_another_process(server_apps):
-    app, sender = server_apps(), server_apps()
+def test_a_notification_wakes_a_worker_in_another_process(postgres_apps):
+    app, sender = postgres_apps(), postgres_apps()
     open_shop(app)
     pipeline = open_shop(sender, sender.consumer("orders").saga(Counting(lambda order, step, ctx: ctx.send(Pong()))))
 
@@ -251,11 +251,11 @@ def test_a_worker_purges_only_old_inbox_rows_that_are_done_with(apps):
 
 
 @pytest.mark.direct_connection
-def test_workers_purge_a_large_inbox_in_small_indexed_batches_and_wait_for_no_lock(server_url):
-    first, second, old, recent = SyncApp(server_url), SyncApp(server_url), 3500, 20_000
+def test_workers_purge_a_large_inbox_in_small_indexed_batches_and_wait_for_no_lock(postgres_url):
+    first, second, old, recent = SyncApp(postgres_url), SyncApp(postgres_url), 3500, 20_000
     open_shop(first)
     open_shop(second)
-    with connect(server_url) as connection:
+    with connect(postgres_url) as connection:
         # A table this small is quickest to read whole, so the planner is told to use an index if one will serve.
         connection.execute(f"""
             ALTER DATABASE {connection.info.dbname} SET enable_seqscan = off;
@@ -279,7 +279,7 @@ def test_workers_purge_a_large_inbox_in_small_indexed_batches_and_wait_for_no_lo
         assert sum(batches()) == old and max(batches()) <= 1000
     first.close()
     second.close()
-    assert table_activity(server_url, "relayer_inbox").read < 10 * old
+    assert table_activity(postgres_url, "relayer_inbox").read < 10 * old
 
 
 def test_every_loop_resumes_after_the_database_restarts_and_no_attempt_is_spent(own_postgres, api):

@@ -299,9 +299,9 @@ def test_a_wrong_set_up_that_an_outage_hid_stops_the_worker(server_apps, direct_
 
 
 @pytest.mark.direct_connection
-def test_a_worker_ends_a_silent_transaction_that_the_server_has_stopped_timing(server_app, postgres_url, monkeypatch):
+def test_a_worker_ends_a_silent_transaction_that_the_server_has_stopped_timing(postgres_app, postgres_url, monkeypatch):
     monkeypatch.setattr("relayer_sagas.worker.upkeep._PATROL_SECONDS", 0.1)
-    app, frozen = server_app, SyncApp(postgres_url)
+    app, frozen = postgres_app, SyncApp(postgres_url)
     open_shop(app, app.consumer("pings").handler(note))
     app.post(Ping())
     with ConnectionSlot(database_of(frozen)) as slot, connect(postgres_url, autocommit=False) as bystander:

@@ -1,11 +1,12 @@
 """Sending inside the application's own transaction."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, event
+from sqlalchemy import URL, Connection, Engine, event
 from sqlalchemy.orm import Session, SessionTransaction, scoped_session
 
 from relayer_sagas.base.errors import ConfigurationError, MessageError
@@ -17,7 +18,7 @@ from relayer_sagas.delivery.unit_of_work import unit_of
 from relayer_sagas.storage import compat, schema
 from relayer_sagas.storage.compat import is_committing
 from relayer_sagas.storage.database import Database
-from relayer_sagas.storage.urls import kind_of, label_of
+from relayer_sagas.storage.urls import is_same_address, kind_of, label_of
 
 
 def sync_session_of(session: Any) -> Session:
@@ -147,7 +148,7 @@ class _Sends:
 
 def _bind_arguments(session: Session, database: Database) -> dict[str, Any]:
     """Where the session has one database, use it: it may be another engine to the same, or a test's connection."""
-    bind = session.bind
+    bind = session.bind or _chosen_bind(session, database)
     if bind is None or database.engine in compat.binds_of(session):
         return {"bind": database.engine}
     if bind.engine is not database.engine and not _is_same_database(bind.engine.url, database.engine.url):
@@ -156,6 +157,15 @@ def _bind_arguments(session: Session, database: Database) -> dict[str, Any]:
             "Use a session on the application's database, such as Session(app.engine)."
         )
     return {"bind": bind}
+
+
+def _chosen_bind(session: Session, database: Database) -> Engine | Connection | None:
+    """Of a session that picks its engine, as Flask-SQLAlchemy's does. A second connection would commit apart."""
+    if type(session).get_bind is not Session.get_bind:
+        with suppress(Exception):  # it may be unable to pick without a model
+            bind = session.get_bind()
+            return bind if is_same_address(bind.engine.url, database.url) else None
+    return None
 
 
 def _is_same_database(one: URL, other: URL) -> bool:

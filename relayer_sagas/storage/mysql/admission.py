@@ -5,13 +5,12 @@ from datetime import datetime
 
 from sqlalchemy import Connection
 
-from relayer_sagas.storage.locking import in_pieces
+from relayer_sagas.storage.locking import delete_by_key, in_pieces
 from relayer_sagas.storage.records import QueuedMessage
 
 _IS_UNPAUSED = "NOT EXISTS (SELECT 1 FROM relayer_pauses WHERE name = consumer)"
 _TAKE_ONE = "DELETE FROM relayer_outbox WHERE seq = %s AND claim = %s"
 _LOCK = f"SELECT seq, claim FROM relayer_outbox FORCE INDEX (PRIMARY) WHERE seq IN %s AND {_IS_UNPAUSED} FOR UPDATE"
-DELETE = "DELETE FROM relayer_outbox USING relayer_outbox FORCE INDEX (PRIMARY) WHERE seq IN %s"
 # The count of rows is 1 for each new one and 2 for each that was changed. Counting repeats changes every old one.
 # A plain INSERT would leave a shared lock, which two deliveries of one message could not both raise.
 _RECORD = """INSERT INTO relayer_inbox (message_id, scope, consumer, received_at, pending) VALUES (%s, %s, %s, %s, %s)
@@ -32,7 +31,7 @@ def take(connection: Connection, rows: Sequence[QueuedMessage]) -> list[QueuedMe
     claims, taken = {row.seq or 0: row.claim for row in rows}, set[int | None]()
     for some in in_pieces(sorted(claims)):
         if own := [seq for seq, claim in connection.exec_driver_sql(_LOCK, (some,)) if claims[seq] == claim]:
-            connection.exec_driver_sql(DELETE, (own,))
+            delete_by_key(connection, "relayer_outbox", ["seq"], [(seq,) for seq in own])
             taken.update(own)
     return [row for row in rows if row.seq in taken]
 

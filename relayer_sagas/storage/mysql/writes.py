@@ -11,8 +11,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from relayer_sagas.messages.encryption import Cipher
-from relayer_sagas.storage.locking import in_pieces
-from relayer_sagas.storage.mysql.admission import DELETE
+from relayer_sagas.storage.locking import delete_by_key, in_pieces
 from relayer_sagas.storage.queue import leftovers, order_groups, writes
 from relayer_sagas.storage.records import WriteSet
 from relayer_sagas.storage.state import children
@@ -45,7 +44,6 @@ _LOOKS = {
 }
 _LOCK = "SELECT seq FROM relayer_outbox FORCE INDEX (PRIMARY) WHERE seq IN %s {} FOR UPDATE SKIP LOCKED"
 _WAKE = "UPDATE relayer_outbox FORCE INDEX (PRIMARY) SET due_at = %s WHERE seq IN %s"
-_CANCEL = "DELETE FROM relayer_timeouts USING relayer_timeouts FORCE INDEX (PRIMARY) WHERE "
 _MAKE_CURRENT = "REPLACE INTO relayer_timeouts (subject, name, message_id) VALUES (%s, %s, %s)"
 
 
@@ -55,13 +53,13 @@ def write(tables: Tables, connection: Connection, work: WriteSet, cipher: Cipher
         leftovers.remove(tables, connection, work.started)
     timers = [seq for seq, saga_id, name in found["timer"] if saga_id in ended or (saga_id, name) in work.timeouts]
     for some in in_pieces(timers):
-        if locked := connection.exec_driver_sql(_LOCK.format(""), (some,)).scalars().all():
-            connection.exec_driver_sql(DELETE, (locked,))
+        locked = connection.exec_driver_sql(_LOCK.format("AND timeout IS NOT NULL"), (some,)).all()
+        delete_by_key(connection, "relayer_outbox", ["seq"], locked)
     _set_timeouts(connection, work, [(saga_id, name) for _, saga_id, name in found["timeout"]])
     for some in in_pieces([seq for seq, _, _ in found["held"]]):
         asleep = _LOCK.format("AND held_until > %s AND claim IS NULL")
-        if locked := connection.exec_driver_sql(asleep, (some, now)).scalars().all():
-            connection.exec_driver_sql(_WAKE, (now, locked))
+        if seqs := connection.exec_driver_sql(asleep, (some, now)).scalars().all():
+            connection.exec_driver_sql(_WAKE, (now, seqs))
     _insert(connection, "relayer_history", [entry.values(cipher) for entry in work.history], "recorded_at")
     _insert(connection, "relayer_outbox", writes.rows_to_send(work, cipher, now), "due_at")
     if "parent" in found:
@@ -82,9 +80,8 @@ def _look(connection: Connection, work: WriteSet, now: datetime) -> dict[str, li
 
 
 def _set_timeouts(connection: Connection, work: WriteSet, of_ended: Sequence[tuple[str, str]]) -> None:
-    for some in in_pieces([*of_ended, *(key for key, id in work.timeouts.items() if id is None)]):
-        keys = " OR ".join(["(subject = %s AND name = %s)"] * len(some))
-        connection.exec_driver_sql(_CANCEL + keys, tuple(part for key in some for part in key))
+    cancelled = [*of_ended, *(key for key, id in work.timeouts.items() if id is None)]
+    delete_by_key(connection, "relayer_timeouts", ["subject", "name"], cancelled)
     if current := [(*key, id) for key, id in work.timeouts.items() if id]:
         connection.exec_driver_sql(_MAKE_CURRENT, current)
 

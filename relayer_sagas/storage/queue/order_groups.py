@@ -70,7 +70,7 @@ def advance(tables: Tables, connection: Connection, order_groups: Collection[str
     if order_groups and locking.goes_by_key(connection):
         finding, waking = _advance_by_key(tables)
         for group in order_groups:
-            if seq := connection.scalar(finding, {"of_group": group}):
+            if (seq := connection.scalar(finding, {"of_group": group})) is not None:
                 connection.execute(waking, {"first": seq, "now": now})
     elif order_groups:
         connection.execute(_advance(tables), [values for _, values in advancing(tables, order_groups, now)])

@@ -21,6 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _SESSION_EVENTS = attrgetter(*(name for name in vars(SessionEvents) if not name.startswith(("_", "dispatch"))))
 _SESSION_METHODS = frozenset(name for name, member in vars(Session).items() if callable(member))
+_KNOWN_SESSIONS = ("relayer_sagas.", "flask_sqlalchemy.")  # the second only chooses an engine
 _FLUSH_EVENTS = attrgetter("before_insert", "after_insert", "before_update", "after_update")
 UNCHANGING = (NoneType, int, float, str, bytes, Decimal, UUID, date, time, timedelta, Enum)
 _CLOCKS = (functions.now, functions.current_timestamp)
@@ -100,7 +101,7 @@ def has_custom_types(mapper: Mapper[Any]) -> bool:
 def _of_session_class(cls: type) -> str | None:
     for base in cls.__mro__[: cls.__mro__.index(Session)]:
         overridden = vars(base).keys() & _SESSION_METHODS
-        if overridden and not base.__module__.startswith("relayer_sagas."):
+        if overridden and not base.__module__.startswith(_KNOWN_SESSIONS):
             return f"{base.__name__} overrides Session.{min(overridden)}"
     return None
 

@@ -78,7 +78,10 @@ def lock(session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) 
     if len(identities) == 1:
         session.execute(_lock(mapper), key_values(identities[0]), bind_arguments={"mapper": mapper})
         return
-    locking = select(*mapper.primary_key).where(among(mapper, identities)).order_by(*mapper.primary_key)
+    base: Any = mapper.base_mapper
+    locking = (
+        select(*mapper.primary_key, base.version_id_col).where(among(mapper, identities)).order_by(*mapper.primary_key)
+    )
     locking = by_index(locking.with_for_update(key_share=True), mapper.primary_key[0].table)
     session.execute(locking, bind_arguments={"mapper": mapper})
 

@@ -75,7 +75,7 @@ def test_a_backlog_behind_a_dead_letter_is_not_read_to_serve_other_keys(app, clo
     assert 0 < rows_read_for_others(app, ledger, clock, "after statistics") < BACKLOG / 20
 
 
-def test_a_backlog_behind_a_slow_handler_is_not_read_to_serve_other_keys(app, clock, server_url):
+def test_a_backlog_behind_a_slow_handler_is_not_read_to_serve_other_keys(app, clock, postgres_url):
     running, measured = Event(), Event()
 
     def pause(post, ctx):
@@ -83,7 +83,7 @@ def test_a_backlog_behind_a_slow_handler_is_not_read_to_serve_other_keys(app, cl
         measured.wait(100)
         raise ConnectionError
 
-    slow = Clock().drive(SyncApp(server_url))
+    slow = Clock().drive(SyncApp(postgres_url))
     serve(slow, pause, no_retry)
     ledger = serve(app)
     app.post(*posts("hot", 1))

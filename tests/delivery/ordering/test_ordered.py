@@ -146,7 +146,8 @@ def test_a_message_that_commits_late_with_a_low_number_is_still_delivered(server
     with app.session() as slow:
         # The same rows, hidden in an open transaction, as a slow sender's would be.
         app.run_sync(slow, lambda session: session.connection().exec_driver_sql(LATE_COPY))
-        app.execute("DELETE FROM relayer_outbox")
+        for seq in app.scalars("SELECT seq FROM relayer_outbox"):
+            app.execute(f"DELETE FROM relayer_outbox WHERE seq = {seq}")
         app.post(*posts("a", 3))
         app.run_until_idle()
         slow.commit()
@@ -155,6 +156,6 @@ def test_a_message_that_commits_late_with_a_low_number_is_still_delivered(server
 
 
 LATE_COPY = """
-INSERT INTO relayer_outbox (consumer, message_id, type, body, version, source, key, line, created_at, due_at)
-SELECT consumer, message_id, type, body, version, source, key, line, created_at, due_at FROM relayer_outbox ORDER BY seq
+INSERT INTO relayer_outbox (consumer, message_id, type, body, version, source, line, created_at, due_at)
+SELECT consumer, message_id, type, body, version, source, line, created_at, due_at FROM relayer_outbox ORDER BY seq
 """
