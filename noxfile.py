@@ -12,6 +12,9 @@ import nox
 ROOT = Path(__file__).parent
 EXTRAS = {
     "postgres": "psycopg",
+    "mysql": "pymysql, asyncmy, relayer_sagas.storage.mysql.dialect",
+    "sqlmodel": "relayer_sagas.sqlmodel",
+    "flask": "relayer_sagas.flask",
     "asyncio": "relayer_sagas.asyncio, aiosqlite, greenlet",
     "rabbitmq": "relayer_sagas.transports.rabbitmq",
     "nats": "relayer_sagas.transports.nats",
@@ -22,6 +25,7 @@ EXTRAS = {
 }
 PARALLEL = ("-n", "4")  # many tests wait on servers and processes, so this suits even two cores
 WHOLE = {"RELAYER_TEST_VARIANTS": os.environ.get("RELAYER_TEST_VARIANTS", "all")}
+ON_MYSQL = {"RELAYER_TEST_DATABASE": "mysql"}
 DATABASE_TESTS = (*PARALLEL, "-m", "database and not campaign")
 
 nox.options.sessions = ["tests", "plain_orm", "sqlalchemy20", "lint", "docs"]
@@ -94,14 +98,36 @@ def newest_postgres(session):
     )
 
 
+def _from_conda_forge(session, name, requirement):
+    """Returns the folder of its programs."""
+    prefix = Path(session.cache_dir).resolve() / name
+    create = ("micromamba", "create", "-q", "-y", "-p", prefix, "--override-channels", "-c", "conda-forge")
+    session.run_install(*create, requirement, external=True)
+    return str(prefix / "bin")
+
+
+@nox.session
+def mariadb(session):
+    """Run every database test on the server of RELAYER_TEST_MYSQL_URL."""
+    session.install("-e", ".[dev]")
+    session.run("pytest", *PARALLEL, *session.posargs, env=WHOLE | ON_MYSQL)
+
+
+@nox.session
+def mysql(session):
+    """Run every database test on MySQL 8.4, which micromamba installs from conda-forge."""
+    session.install("-e", ".[dev]")
+    programs = _from_conda_forge(session, "mysql", "mysql-server=8.4")
+    server = {"RELAYER_TEST_MYSQL_URL": None, "RELAYER_TEST_MYSQL_BIN": programs}
+    session.run("pytest", *PARALLEL, *session.posargs, env=WHOLE | ON_MYSQL | server)
+
+
 @nox.session
 def rabbitmq4(session):
     """Run the broker tests on RabbitMQ 4, which micromamba installs from conda-forge."""
     session.install("-e", ".[dev]")
-    prefix = Path(session.cache_dir).resolve() / "rabbitmq4"
-    create = ("micromamba", "create", "-q", "-y", "-p", prefix, "--override-channels", "-c", "conda-forge")
-    session.run_install(*create, "rabbitmq-server=4", external=True)
-    server = {"RELAYER_TEST_RABBITMQ_URL": None, "RELAYER_TEST_RABBITMQ_BIN": str(prefix / "bin")}
+    programs = _from_conda_forge(session, "rabbitmq4", "rabbitmq-server=4")
+    server = {"RELAYER_TEST_RABBITMQ_URL": None, "RELAYER_TEST_RABBITMQ_BIN": programs}
     chosen = ("-k", "not nats and not kafka", "tests/transports", "tests/delivery/test_telemetry.py")
     session.run("pytest", *chosen, *session.posargs, env=server)
 
@@ -132,11 +158,16 @@ def packaging(session):
         folder = Path(name)
         session.run("python", "-m", "build", "--installer", "uv", "--outdir", folder, silent=True)
         (wheel,) = folder.glob("*.whl")
-        saga = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+        saga = _code_of("README.md")
         for requirement in (str(wheel), f"git+{ROOT.as_uri()}"):
             _run_alone(session, folder / "user", requirement, saga)
         for extra, modules in EXTRAS.items():
-            _run_alone(session, folder / "user", f"{wheel}[{extra}]", f"import relayer_sagas, {modules}")
+            program = _code_of(f"docs/{extra}.md") if extra in ("sqlmodel", "flask") else ""
+            _run_alone(session, folder / "user", f"{wheel}[{extra}]", f"import relayer_sagas, {modules}\n{program}")
+
+
+def _code_of(page):
+    return re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
 
 
 def _run_alone(session, folder, requirement, program):

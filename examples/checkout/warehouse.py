@@ -8,13 +8,12 @@ from relayer_sagas import Context
 
 
 def reserve_stock(command: ReserveStock, ctx: Context) -> None:
-    taken = ctx.session.scalar(
+    taking = ctx.session.connection().execute(
         update(Product)
         .where(Product.sku == command.sku, Product.available >= command.quantity)
         .values(available=Product.available - command.quantity)
-        .returning(Product.sku)
     )
-    ctx.send(StockReserved(order_id=command.order_id) if taken else StockRanOut(order_id=command.order_id))
+    ctx.send(StockReserved(order_id=command.order_id) if taking.rowcount else StockRanOut(order_id=command.order_id))
 
 
 def release_stock(command: ReleaseStock, ctx: Context) -> None:

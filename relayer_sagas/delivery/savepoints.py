@@ -2,13 +2,17 @@
 
 import re
 
-_MENTION = re.compile(r"savepoint|rollback|release", re.IGNORECASE)
 _NOT_CODE = re.compile(r"--[^\n]*|/\*.*?\*/|'[^']*'|(\$\w*\$).*?\1", re.DOTALL)
 _STATEMENT = re.compile(
     r"(?:^|;)\s*(?P<verb>savepoint|release|rollback(?:\s+(?:work|transaction))?\s+to)\s+(?:savepoint\s+)?"
     r'(?:["`](?P<quoted>[^"`]+)["`]|(?P<name>[\w$]+))',
     re.IGNORECASE,
 )
+
+
+def _mentions_one(sql: str) -> bool:
+    lowered = sql.lower()
+    return "savepoint" in lowered or "rollback" in lowered or "release" in lowered
 
 
 class Savepoints:
@@ -24,7 +28,7 @@ class Savepoints:
     def follow(self, sql: str, buffered: int) -> int | None:
         """If these statements roll back to a savepoint, returns how many of the effects outlast that."""
         kept = None
-        for found in _STATEMENT.finditer(_NOT_CODE.sub(" ", sql)) if _MENTION.search(sql) else ():
+        for found in _STATEMENT.finditer(_NOT_CODE.sub(" ", sql)) if _mentions_one(sql) else ():
             verb, name = found["verb"].lower(), found["quoted"] or found["name"].lower()
             if verb == "savepoint":
                 self._open.append((name, buffered if kept is None else kept))

@@ -189,11 +189,26 @@ class Admitted(NamedTuple):
     preloaded: Any = None  # the state, in no session, or None if there is none
 
 
+class Relation(NamedTuple):
+    """A table, as the database's catalog has it."""
+
+    has_rules: bool  # as every view has
+    has_triggers: bool
+    has_unique_columns: bool
+    refers_to: frozenset[str]
+    read_at: float
+
+
 class TableFacts(NamedTuple):
     """Of some tables together. The defaults are the safe answers."""
 
     has_triggers: bool = True  # or rules: writing a row may change others
     has_unique_columns: bool = True  # beside the primary key: the order of writes may decide which one fails
+
+    @classmethod
+    def of(cls, tables: Sequence[Relation]) -> "TableFacts":
+        has_triggers = any(each.has_triggers or each.has_rules for each in tables)
+        return cls(has_triggers, any(each.has_unique_columns for each in tables))
 
 
 Position = tuple[datetime, int]  # in a consumer's queue: a due time and a sequence

@@ -30,7 +30,7 @@ DEEDS = [
 ]
 STORED = {
     "states": "SELECT id, total, trail, code, saga_version, saga_status FROM accounts ORDER BY id",
-    "lines": "SELECT * FROM lines ORDER BY number",
+    "lines": "SELECT * FROM {lines} ORDER BY number",
     "history": "SELECT subject, body, role, outcome, status FROM relayer_history ORDER BY subject, seq",
     "outbox": "SELECT consumer, body, attempts, timeout FROM relayer_outbox ORDER BY consumer, body, attempts",
     "timeouts": "SELECT subject, name FROM relayer_timeouts ORDER BY subject",
@@ -65,7 +65,8 @@ def stored_after(url, acts, size, interfere):
             app.send(session, Act(account=account, do=do, number=number), id=f"m{identity}")
     drain_only(app, "ledger")
     with app.session() as session:
-        stored = {name: session.execute(text(query)).all() for name, query in STORED.items()}
+        lines = app.engine.dialect.identifier_preparer.quote("lines")
+        stored = {name: session.execute(text(query.format(lines=lines))).all() for name, query in STORED.items()}
     app.close()
     other.dispose()
     return stored

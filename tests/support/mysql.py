@@ -70,9 +70,12 @@ def find_server():
 
 @contextlib.contextmanager
 def shared_server():
-    """Yield an administrator's URL: from the environment, else from a container."""
+    """Yield an administrator's URL: from the environment, else from the binaries that it names, else from a container."""
     if url := os.environ.get("RELAYER_TEST_MYSQL_URL"):
         yield with_parts(url, drivername="mysql")
+    elif "RELAYER_TEST_MYSQL_BIN" in os.environ:
+        with Server(innodb_flush_log_at_trx_commit=0, sync_binlog=0) as server:
+            yield server.admin_url
     elif docker_answers():
         from testcontainers.community.mysql import MySqlContainer
 

@@ -1,7 +1,7 @@
 """MySQL and MariaDB, on InnoDB in READ COMMITTED. With no notifications, other processes poll."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy import URL, ColumnElement, Connection, Engine, Integer, Select, Text, func
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.compiler import compiles
-from sqlalchemy.orm import Mapper
+from sqlalchemy.orm import Mapper, Session
 from sqlalchemy.schema import ExecutableDDLElement
 from sqlalchemy.sql.expression import FunctionElement
 
@@ -20,6 +20,7 @@ from relayer_sagas.storage.connection import Backend, Fault, Transactions, Watch
 from relayer_sagas.storage.dialect import Clock, Dialect
 from relayer_sagas.storage.mysql import admission, checks, claims, engines, sessions, writes
 from relayer_sagas.storage.mysql.catalog import Catalog
+from relayer_sagas.storage.mysql.fast import FastPaths
 from relayer_sagas.storage.queue.writes import assign_lanes
 from relayer_sagas.storage.records import (
     Admission,
@@ -63,6 +64,7 @@ class MysqlDialect(Dialect):
     def __init__(self, schema: str | None, clock: Clock | None = None) -> None:
         super().__init__(schema, clock)
         self._catalog = Catalog()
+        self._fast = FastPaths(self._catalog)
         self._severed: list[Backend] = []
 
     def make_engine(self, url: URL, *, is_async: bool) -> Engine:
@@ -147,7 +149,15 @@ class MysqlDialect(Dialect):
         admissions |= dict.fromkeys(admission.record(connection, taken, now, is_done=True), Admission.DUPLICATE)
         return Admitted(now, [admissions.get(row, Admission.LOST) for row in rows])
 
+    def take_changes(self, connection: Connection, session: Session, states: Collection[Any]) -> Sequence[object]:
+        return self._fast.save(connection, session, states) or ()
+
+    def can_wait(self, connection: Connection, rows: Sequence[object]) -> bool:
+        return self._fast.bind(connection, rows)
+
     def write(self, connection: Connection, work: WriteSet, now: datetime | None, *, notify: bool = False) -> set[str]:
+        if work.rows:
+            self._fast.run(connection, work.rows)
         assign_lanes(work.sends, self.lane_rules)
         writes.write(self.tables, connection, work, self.cipher, (now or self.now(connection)).astimezone(UTC))
         return work.due()
@@ -162,7 +172,10 @@ class MysqlDialect(Dialect):
             connection.exec_driver_sql(_LOCK, [(each,) for each in numbers])
 
     def facts_of(self, connection: Connection, tables: Collection[str]) -> TableFacts:
-        return self._catalog.facts(connection, tables)
+        return TableFacts.of(self._catalog.facts(connection, tables))
+
+    def explain(self, connection: Connection, mapper: Mapper[Any] | None) -> Iterable[str]:
+        return self._fast.explain(connection, mapper)
 
     def classify(self, error: BaseException | None) -> Fault:
         return _FAULT_OF.get(_code_of(error), Fault.OTHER)

@@ -19,6 +19,8 @@ from relayer_sagas.storage.tables import Tables
 
 _OF_SAGA = "relayer_outbox FORCE INDEX (relayer_outbox_subject) WHERE subject IN"
 _IS_OWN = "(timeout IS NOT NULL OR `undo` IS NOT NULL OR step IS NOT NULL)"
+_HELD = """FROM relayer_outbox FORCE INDEX (relayer_outbox_held)
+    WHERE subject IN %(changed)s AND held_until > %(now)s AND claim IS NULL"""
 # For each list of sagas: what is found, as its kind, a row's number, a saga and a timeout's name.
 _LOOKS = {
     "started": [
@@ -34,10 +36,7 @@ _LOOKS = {
         "SELECT 'timeout', 0, subject, name FROM relayer_timeouts WHERE subject IN %(ended)s",
     ],
     "timed": [f"SELECT 'timer', seq, subject, timeout FROM {_OF_SAGA} %(timed)s AND timeout IN %(names)s"],
-    "changed": [
-        """SELECT 'held', seq, NULL, NULL FROM relayer_outbox FORCE INDEX (relayer_outbox_held)
-        WHERE subject IN %(changed)s AND held_until > %(now)s AND claim IS NULL"""
-    ],
+    "changed": [f"SELECT 'held', seq, NULL, NULL {_HELD}"],
     "endings": [
         "(SELECT 'parent', 0, NULL, NULL FROM relayer_children WHERE child IN %(endings)s AND status IS NULL LIMIT 1)"
     ],
@@ -73,7 +72,9 @@ def _look(connection: Connection, work: WriteSet, now: datetime) -> dict[str, li
     values["endings"] = [each.saga_id for each in work.endings]
     values = {name: value for name, value in values.items() if value}
     found = defaultdict[str, list[Any]](list)
-    if parts := [sql for name, looks in _LOOKS.items() if name in values for sql in looks]:
+    if values.keys() == {"changed", "now"}:  # as for most messages; each column of an answer costs the driver time
+        found["held"] = [(seq, None, None) for (seq,) in connection.exec_driver_sql(f"SELECT seq {_HELD}", values)]
+    elif parts := [sql for name, looks in _LOOKS.items() if name in values for sql in looks]:
         for kind, *rest in connection.exec_driver_sql(" UNION ALL ".join(parts), values):
             found[kind].append(rest)
     return found

@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from math import inf
 from time import monotonic
-from typing import NamedTuple
 
 from sqlalchemy import Connection, text
+
+from relayer_sagas.storage.records import Relation
 
 _RECENT_SECONDS = 1.0  # how long a new trigger or foreign key may go unnoticed
 
@@ -19,14 +20,6 @@ _FACTS = text("""
         ARRAY(SELECT CAST(other.relname AS text) FROM pg_constraint JOIN pg_class AS other ON other.oid = confrelid
             WHERE conrelid = c.oid AND contype = 'f') AS refers_to
     FROM pg_class AS c WHERE c.relname = ANY (CAST(CAST(:names AS text[]) AS name[]))""")
-
-
-class Relation(NamedTuple):
-    has_rules: bool  # as every view has
-    has_triggers: bool
-    has_unique_columns: bool
-    refers_to: frozenset[str]
-    read_at: float
 
 
 class Catalog:

@@ -145,9 +145,7 @@ class PostgresDialect(UpsertingDialect):
         return session.scalars(statement, {"keys": [key for (key,) in identities]}).unique().all()
 
     def facts_of(self, connection: Connection, tables: Collection[str]) -> TableFacts:
-        found = self._catalog.facts(connection, tables)
-        has_triggers = any(each.has_triggers or each.has_rules for each in found)
-        return TableFacts(has_triggers, any(each.has_unique_columns for each in found))
+        return TableFacts.of(self._catalog.facts(connection, tables))
 
     def explain(self, connection: Connection, mapper: Mapper[Any] | None) -> Iterable[str]:
         return self._fast.explain(connection, mapper)

@@ -60,6 +60,11 @@ def seeded_case(seed):
     return Case(seed, driver_of(seed), features_of(seed), _script)
 
 
+def case_on_mysql(seed):
+    features = [name for name in features_of(seed) if not FEATURES[name].needs_postgres]
+    return Case(seed, "asyncmy" if seed % 3 == 0 else "pymysql", features, _script)
+
+
 def case_of_neighbours(seed, driver):
     """Every column type at once. For each column, each two steps write values of two Python types to two states."""
     return Case(seed, driver, [name for name, each in FEATURES.items() if each.group == "type"], _neighbours)
@@ -69,7 +74,7 @@ class Case:
     def __init__(self, seed, driver, features, write_script):
         self.driver = driver
         self._title = f"seed {seed}, on {driver}\nfeatures: {', '.join(features)}"
-        self.draft = draft = Draft(Random(seed), "sqlite" not in driver)
+        self.draft = draft = Draft(Random(seed), driver)
         for name in features:
             FEATURES[name].add(draft)
         draft.map()

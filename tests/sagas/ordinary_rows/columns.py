@@ -236,7 +236,7 @@ def server_default(draft):
 @feature("default")
 def database_only_default(draft):
     draft.column("legacy", sa.String, ["given", None])
-    draft.ddl += ["ALTER TABLE states DROP COLUMN legacy", "ALTER TABLE states ADD legacy varchar DEFAULT 'old'"]
+    draft.ddl += ["ALTER TABLE states DROP COLUMN legacy", "ALTER TABLE states ADD legacy varchar(255) DEFAULT 'old'"]
 
 
 @feature("default")

@@ -20,7 +20,9 @@ def observe(stack, case, way=None):
     tables = draft.Base.metadata.sorted_tables
 
     def reset(connection):
-        for statement in [*(f"DELETE FROM {table.name}" for table in reversed(tables)), *draft.rows]:
+        for table in reversed(tables):
+            connection.execute(table.delete())
+        for statement in draft.rows:
             connection.exec_driver_sql(statement)
 
     stack.transact(reset)
@@ -46,13 +48,14 @@ def first_differences(expected, actual, way):
 
 def _read(connection, table):
     """As the database's own text. Rollbacks use up keys that the server makes, so those count only for their order."""
-    order = table.info.get("order")
+    order, quote = table.info.get("order"), connection.dialect.identifier_preparer.quote
     names = [column.name for column in table.c if column.name not in UNCOMPARED_COLUMNS]
     if order:
         names.remove("id")
-    as_text = 'CAST("{}" AS text)' if connection.dialect.name == "postgresql" else 'quote("{}")'
-    qualified = ", ".join(f"{table.name}.{name}" for name in order or ["id"])
-    query = f"SELECT {', '.join(map(as_text.format, names))} FROM {table.name} ORDER BY {qualified}"
+    spellings = {"postgresql": 'CAST("{}" AS text)', "sqlite": 'quote("{}")', "mysql": "CAST(`{}` AS BINARY)"}
+    as_text = spellings[connection.dialect.name]
+    qualified = ", ".join(f"{quote(table.name)}.{name}" for name in order or ["id"])
+    query = f"SELECT {', '.join(map(as_text.format, names))} FROM {quote(table.name)} ORDER BY {qualified}"
     rows = [dict(zip(names, row, strict=True)) for row in connection.exec_driver_sql(query)]
     return [
         f"row {row.get('id', index)}: {name} = {value!r}"

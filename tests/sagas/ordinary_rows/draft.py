@@ -53,7 +53,7 @@ def fresh(value):
 
 
 class Draft:
-    def __init__(self, random, is_postgres):
+    def __init__(self, random, driver):
         class Base(DeclarativeBase):
             pass
 
@@ -67,7 +67,8 @@ class Draft:
             what = mapped_column(String)
 
         self.random = random
-        self.is_postgres = is_postgres
+        self.is_postgres = "pg" in driver
+        self.is_mysql = "my" in driver
         self.journal = Journal()
         self.Base, self.Audit, self.State = Base, Audit, None
         self.mixin = SagaState

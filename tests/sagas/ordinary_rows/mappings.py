@@ -154,6 +154,10 @@ def add_trigger(draft, name, when, body):
 @feature("database")
 def auditing_triggers(draft):
     audit = "INSERT INTO audit (state_id, what) VALUES (NEW.id, {})".format
+    if draft.is_mysql:
+        add_trigger(draft, "inserted", "AFTER INSERT", audit("concat('inserted ', NEW.total)"))
+        add_trigger(draft, "updated", "AFTER UPDATE", audit("concat('updated ', OLD.total, ' to ', NEW.total)"))
+        return
     add_trigger(draft, "inserted", "AFTER INSERT", audit("'inserted ' || NEW.total"))
     add_trigger(draft, "updated", "AFTER UPDATE", audit("'updated ' || OLD.total || ' to ' || NEW.total"))
     add_trigger(draft, "named", "AFTER UPDATE OF total", audit("'total was in the SET list'"))

@@ -15,7 +15,7 @@ from sqlalchemy.util import greenlet_spawn
 
 from relayer_sagas import AsyncRelayer, AsyncSaga, EnvelopeHook, Relayer, Saga, message
 
-ASYNC_DRIVERS = {"psycopg_async", "asyncpg", "aiosqlite"}
+ASYNC_DRIVERS = {"psycopg_async", "asyncpg", "aiosqlite", "asyncmy"}
 
 
 @message("ordinary_rows.step", key="key")

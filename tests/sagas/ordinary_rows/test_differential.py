@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from tests.sagas.ordinary_rows.cases import case_of_neighbours, features_of, is_postgres, seeded_case
+from tests.sagas.ordinary_rows.cases import case_of_neighbours, case_on_mysql, features_of, is_postgres, seeded_case
 from tests.sagas.ordinary_rows.comparison import create_tables, first_differences, observe
 from tests.sagas.ordinary_rows.draft import FEATURES, Action
 from tests.sagas.ordinary_rows.stack import Stack, Way
@@ -41,6 +41,12 @@ def test_a_state_is_an_ordinary_row_on_postgresql(postgres_url, seed):
 def test_a_state_is_an_ordinary_row_on_sqlite(sqlite_url, seed):
     case = seeded_case(seed)
     require_no_difference(sqlite_url, case, usual_ways(case, seed))
+
+
+@pytest.mark.parametrize("seed", SEEDS if os.environ.get("RELAYER_TEST_DATABASE") == "mysql" else SEEDS[:3])
+def test_a_state_is_an_ordinary_row_on_mysql(mysql_url, seed):
+    case = case_on_mysql(seed)
+    require_no_difference(mysql_url, case, usual_ways(case, seed))
 
 
 @pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])

@@ -1,20 +1,22 @@
 """The fence. Each shortcut returns its result, or declines before it has changed anything."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection, Executable, Select
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Mapper, Session
-from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.orm.exc import StaleDataError
 
 from relayer_sagas.storage.connection import WatchedConnection, sqlstate
+from relayer_sagas.storage.fast import eligibility, rows, saving
+from relayer_sagas.storage.fast.channels import Channel, CursorChannel
+from relayer_sagas.storage.fast.rows import RowWrite
+from relayer_sagas.storage.fast.statements import Call, compile_once
 from relayer_sagas.storage.postgres.catalog import Catalog
-from relayer_sagas.storage.postgres.fast import eligibility, loading, rows
-from relayer_sagas.storage.postgres.fast.channels import Channel, CursorChannel
-from relayer_sagas.storage.postgres.fast.rows import RowWrite
-from relayer_sagas.storage.postgres.fast.statements import Call, compile_once
+from relayer_sagas.storage.postgres.fast import loading
+from relayer_sagas.storage.postgres.fast.shapes import STALE, GuardedShape
 from relayer_sagas.storage.records import Preload
 from relayer_sagas.storage.state import observers
 from relayer_sagas.storage.state.states import key_values
@@ -50,32 +52,15 @@ class FastPaths:
 
     def save(self, connection: Connection, session: Session, states: Collection[Any]) -> list[RowWrite] | None:
         """Take the whole of an unobserved session's flush: one of these states, and any new rows. `execute` runs it."""
-        identity_map, new = session.identity_map, session._new
-        changed = identity_map._modified
-        if self._why_off or session._deleted or len(changed) > 1 or not (changed or new):
+        if self._why_off:
             return None
-        own = [each for each in map(instance_state, states) if each in changed or each in new]
-        if len(own) > 1 or not changed.issubset(own):
-            return None
-        instances = own if len(own) == len(changed) + len(new) else [*own, *(each for each in new if each not in own)]
-        shapes = []
-        for instance in instances:
-            mapper = instance.manager.mapper
-            if eligibility.of_object(mapper, instance, identity_map):
-                return None
-            shape = rows.shape_for(mapper, instance)
-            if shape is None or eligibility.of_shape(shape, connection.dialect):
-                return None
-            shapes.append(shape)
-        if self._of_tables(connection, shapes):
-            return None
-        return [RowWrite(session, instance, shape) for instance, shape in zip(instances, shapes, strict=True)]
+        return saving.take(session, states, GuardedShape, connection.dialect, partial(self._of_tables, connection))
 
     def bind(self, connection: Connection, writes: Sequence[Any]) -> bool:
         """Fix the values of what `save` took, so that it can wait while other code runs. False if it cannot."""
         channel = self._channel(connection)
         for write in writes:  # noqa: SIM110
-            if not (channel.bind(connection, write) or _holds_plain_values(write)):  # type: ignore[arg-type]
+            if not (channel.bind(connection, write) or saving.holds_plain_values(write)):  # type: ignore[arg-type]
                 return False
         return True
 
@@ -99,7 +84,7 @@ class FastPaths:
         try:
             self._channel(connection).run(connection, [*separate, *calls], commit=commit)  # type: ignore[arg-type]
         except DBAPIError as error:
-            if writes and rows.STALE in str(error.orig):
+            if writes and STALE in str(error.orig):
                 raise StaleDataError("Another transaction changed the state since it was loaded.") from error
             if writes and sqlstate(error.orig) == _NOT_SUPPORTED and self._has_new_rules(error):
                 raise StaleDataError("A rule was created on the state's table.") from error
@@ -118,7 +103,7 @@ class FastPaths:
         elif not self._why_off:
             if reason := eligibility.of_loading(mapper):
                 yield f"The ORM loads the state, in a round trip of its own: {reason}."
-            shape = rows.shape_of(mapper, ("saga_last_delivery",), False)
+            shape = rows.shape_of(GuardedShape, mapper, ("saga_last_delivery",), False)
             reason = eligibility.of_saving(mapper) or eligibility.of_shape(shape, connection.dialect)
             if reason := reason or self._of_tables(connection, [shape]):
                 yield f"The ORM saves the state, in a round trip of its own: {reason}."
@@ -145,9 +130,3 @@ class FastPaths:
                 connection.channel = PipelineChannel()
         channel: Channel = connection.channel
         return channel
-
-
-def _holds_plain_values(write: RowWrite) -> bool:
-    """Whether converting its values later gives the same: no code of the application's does it, and none can change."""
-    is_unchanging = (isinstance(each, observers.UNCHANGING) for each in write.values.values())
-    return not write.shape.has_custom_types and all(is_unchanging)

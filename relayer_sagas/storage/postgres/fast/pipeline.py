@@ -14,8 +14,8 @@ from psycopg.adapt import Transformer
 
 from relayer_sagas.storage import compat
 from relayer_sagas.storage.connection import WatchedConnection
-from relayer_sagas.storage.postgres.fast.channels import DriverChannel
-from relayer_sagas.storage.postgres.fast.statements import Call, Compiled
+from relayer_sagas.storage.fast.channels import DriverChannel
+from relayer_sagas.storage.fast.statements import Call, Compiled
 
 _FAILED = pq.ExecStatus.FATAL_ERROR
 

@@ -1,23 +1,27 @@
 """A flush of eligible objects, as the INSERT or UPDATE that the ORM would issue for each, to be sent later.
 
 Each row has a statement of its own, so its values are bound as a session binds them, whatever its neighbours are.
-An UPDATE that matches no row fails in the database, so that a COMMIT may be sent behind it.
 """
 
 from functools import lru_cache
 from typing import Any
+from weakref import ref
 
-from sqlalchemy import Column, Executable, Integer, Text, bindparam, case, cast, func, insert, literal_column, select
+from sqlalchemy import (
+    Column,
+    Executable,
+    Insert,
+    Update,
+    bindparam,
+    insert,
+)
 from sqlalchemy import update as sql_update
 from sqlalchemy.orm import InstanceState, Mapper, Session
 from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.orm.base import NO_VALUE
 
-from relayer_sagas.storage.postgres.fast.statements import Call
+from relayer_sagas.storage.fast.statements import Call
 from relayer_sagas.storage.types import is_custom
-
-# PostgreSQL has no function that raises, but quotes a text that is no number.
-STALE = "relayer_sagas: another transaction changed this state first"
 
 
 class Shape:
@@ -51,45 +55,45 @@ class Shape:
         columns = [mapper.columns[name] for name in names]
         values = {column: bindparam(key, type_=column.type) for key, column in zip(self.keys, columns, strict=True)}
         self.has_custom_types = any(is_custom(column.type) for column in values)
-        # `as_column` is the same write as a column of another query, unless it returns something.
-        self.statement, self.as_column = self._insert(mapper, values) if is_insert else self._update(mapper, values)
+        self.statement = self._insert(mapper, values) if is_insert else self._update(mapper, values)
 
-    def _insert(self, mapper: Mapper[Any], values: dict[Column[Any], Any]) -> tuple[Executable, Any]:
+    def finish_insert(self, statement: Insert) -> Executable:
+        return (
+            statement.returning(*(self.mapper.columns[name] for name in self.returned)) if self.returned else statement
+        )
+
+    def finish_update(self, statement: Update) -> Executable:
+        return statement
+
+    def _insert(self, mapper: Mapper[Any], values: dict[Column[Any], Any]) -> Executable:
         is_eager = mapper.eager_defaults is not False
         self.returned = [name for name in self.generated if is_eager or mapper.columns[name].primary_key]
         table: Any = mapper.local_table
-        statement = insert(table).values(values).inline()
-        if self.returned:
-            return statement.returning(*(mapper.columns[name] for name in self.returned)), None
-        saved = statement.returning(literal_column("1")).cte("relayer_saved")
-        return statement, select(func.count()).select_from(saved).scalar_subquery()
+        return self.finish_insert(insert(table).values(values).inline())
 
-    def _update(self, mapper: Mapper[Any], values: dict[Column[Any], Any]) -> tuple[Executable, Any]:
+    def _update(self, mapper: Mapper[Any], values: dict[Column[Any], Any]) -> Executable:
         table: Any = mapper.local_table
         fence: list[Any] = [*mapper.primary_key, mapper.version_id_col]
         where = [
             column == bindparam(key, type_=column.type) for key, column in zip(self.fence_keys, fence, strict=True)
         ]
-        saved = sql_update(table).values(values).where(*where).returning(literal_column("1")).cte("relayer_saved")
-        outcome = case((func.count() == literal_column("1"), literal_column("'1'")), else_=literal_column(f"'{STALE}'"))
-        guard = select(cast(cast(outcome, Text), Integer)).select_from(saved)
-        return guard, guard.scalar_subquery()
+        return self.finish_update(sql_update(table).values(values).where(*where))
 
 
 @lru_cache(maxsize=2048)
-def shape_of(mapper: Mapper[Any], given: tuple[str, ...], is_insert: bool) -> Shape:
-    return Shape(mapper, given, is_insert)
+def shape_of(kind: type[Shape], mapper: Mapper[Any], given: tuple[str, ...], is_insert: bool) -> Shape:
+    return kind(mapper, given, is_insert)
 
 
-def shape_for(mapper: Mapper[Any], instance: InstanceState[Any]) -> Shape | None:
+def shape_for(kind: Any, mapper: Mapper[Any], instance: InstanceState[Any]) -> Shape | None:
     """None for an object that has not really changed."""
     current, columns = instance.obj().__dict__, _columns(mapper)
     if instance.key is None:  # the ORM leaves None to a default, unless the type stores it
         given = [name for name in columns if name in current and (current[name] is not None or columns[name][1])]
-        return shape_of(mapper, tuple(given), True)
+        return shape_of(kind, mapper, tuple(given), True)
     changes = instance.committed_state.items()
     given = [name for name, old in changes if old is NO_VALUE or columns[name][0](current[name], old) is not True]
-    return shape_of(mapper, tuple(given), False) if given else None
+    return shape_of(kind, mapper, tuple(given), False) if given else None
 
 
 class RowWrite(Call):
@@ -116,6 +120,13 @@ class RowWrite(Call):
             # It leaves the session as it would at the close, since its key may not be known until it is sent.
             del session._new[instance]
             instance.session_id = None
+
+    def is_forgotten(self) -> bool:
+        """Whether nothing else holds its object, so that nobody could read what the database makes for it."""
+        if self._row is not None:
+            held, self._row = ref(self._row), None
+            self._row = held()
+        return self._row is None
 
     def finish(self) -> None:
         """Once it has been run."""

@@ -14,13 +14,15 @@ from sqlalchemy.orm import InstanceState, Mapper
 from sqlalchemy.orm.identity import IdentityMap
 
 from relayer_sagas.storage import compat
-from relayer_sagas.storage.postgres.catalog import Relation
-from relayer_sagas.storage.postgres.fast.rows import Shape
-from relayer_sagas.storage.postgres.fast.statements import compile_once
+from relayer_sagas.storage.fast.rows import Shape
+from relayer_sagas.storage.fast.statements import compile_once
+from relayer_sagas.storage.records import Relation
 from relayer_sagas.storage.state import observers
 
 TESTED_SQLALCHEMY = ("2.0.", "2.1.")
 TESTED_PSYCOPG = ("3.2.", "3.3.")
+
+TESTED_MYSQL_DRIVERS = ("pymysql", "asyncmy")
 
 _HARMLESS_OPTIONS = {"isolation_level"}
 _LITERALS = {int, str, bool, float, type(None), datetime, Decimal, UUID}
@@ -158,7 +160,10 @@ def _of_shape(mapper: Mapper[Any], shape: Shape, dialect: sa.Dialect) -> str | N
         has_default = column.default is not None or column.server_default is not None
         if column.primary_key and not (shape.is_insert and (has_default or column is table.autoincrement_column)):
             return "part of the primary key is unset"
-    if not shape.is_insert and shape.generated and mapper.eager_defaults is True:
+    is_numbered = all(mapper.columns[name] is table.autoincrement_column for name in shape.returned)
+    if not (is_numbered or dialect.insert_returning):
+        return "the database makes a key that it cannot return"
+    if shape.generated and mapper.eager_defaults is True and not (shape.is_insert and dialect.insert_returning):
         return "the class has eager_defaults"
     return None if compile_once(dialect, shape.statement) else "its statement is worked out at each run"
 

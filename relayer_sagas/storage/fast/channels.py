@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any, NoReturn
 
 from relayer_sagas.storage.connection import WatchedConnection
-from relayer_sagas.storage.postgres.fast.statements import Call, Compiled, compile_once
+from relayer_sagas.storage.fast.statements import Call, Compiled, compile_once
 from relayer_sagas.storage.state.observers import UNCHANGING
 
 _MOST_KEPT = 128
