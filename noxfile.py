@@ -108,7 +108,7 @@ def _from_conda_forge(session, name, requirement):
 
 @nox.session
 def mariadb(session):
-    """Run every database test on the server of RELAYER_TEST_MYSQL_URL."""
+    """Run every database test on the MariaDB of RELAYER_TEST_MYSQL_URL, or of RELAYER_TEST_MYSQL_BIN."""
     session.install("-e", ".[dev]")
     session.run("pytest", *PARALLEL, *session.posargs, env=WHOLE | ON_MYSQL)
 

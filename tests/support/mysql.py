@@ -70,7 +70,7 @@ def find_server():
 
 @contextlib.contextmanager
 def shared_server():
-    """Yield an administrator's URL: from the environment, else from the binaries that it names, else from a container."""
+    """Yield an administrator's URL: from the environment, else from the binaries that it names, else a container's."""
     if url := os.environ.get("RELAYER_TEST_MYSQL_URL"):
         yield with_parts(url, drivername="mysql")
     elif "RELAYER_TEST_MYSQL_BIN" in os.environ:
