@@ -315,7 +315,7 @@ class Dialect:
         return func.position(literal(text).op("IN")(column.self_group()), type_=Integer)
 
     def joined(self, part: ColumnElement[str], rows: Select[Any], order: ColumnElement[int]) -> ColumnElement[str]:
-        """This text of each of these rows, with a comma between two. They are in that order, and may be correlated."""
+        """In a snapshot: this text of each row, with a comma between two. They have that order, and may correlate."""
         parts = rows.with_only_columns(part.label("part")).subquery()
         return select(func.aggregate_strings(parts.c.part, ",")).scalar_subquery()
 

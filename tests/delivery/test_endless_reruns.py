@@ -10,7 +10,7 @@ from sqlalchemy.orm import Session, sessionmaker
 
 from relayer_sagas import Action, DatabaseUnavailableError, Outcome
 from tests.delivery.shop import AT_ONCE, Ping, dead_letter, deliver, fail, note, notes, open_shop, outbox
-from tests.support.apps import SyncApp
+from tests.support.apps import SyncApp, blocking
 from tests.support.postgres import connect, with_parts
 from tests.support.processes import wait_until
 
@@ -89,9 +89,15 @@ ENDS_ITS_SESSION = text("SELECT pg_terminate_backend(pg_backend_pid()), pg_sleep
 
 @pytest.mark.parametrize("size", [1, 8])
 def test_a_message_that_always_loses_its_connection_is_dead_lettered(server_app, size):
-    app, runs = server_app, []
-    ending = ENDS_ITS_SESSION if app.engine.dialect.name == "postgresql" else text("KILL CONNECTION_ID()")
-    open_shop(app, app.consumer("pings").handler(poisoned_by(ending, runs=runs)).retry([]).batch(size))
+    def cut_off(ping: Ping, ctx):
+        if ping.text == "poison":
+            id = ctx.session.scalar(text("SELECT connection_id()"))
+            blocking(app.execute, f"KILL {id}")
+        note(ping, ctx)
+
+    app = server_app
+    handler = poisoned_by(ENDS_ITS_SESSION, runs=[]) if app.engine.dialect.name == "postgresql" else cut_off
+    open_shop(app, app.consumer("pings").handler(handler).retry([]).batch(size))
     app.post(Ping("a"), Ping("poison"), Ping("b"))
     app.run_until_idle()
     assert sorted(notes(app)) == ["a", "b"]

@@ -61,7 +61,7 @@ def test_a_saga_is_kept_while_it_compensates_or_anything_of_its_own_is_pending(s
 
 def test_a_saga_that_other_rows_refer_to_is_left_whole_and_the_fix_is_named(shop, ops):
     shop.run(Event(1, "complete"))
-    shop.sql("CREATE TABLE invoices (order_id integer REFERENCES orders (id))")
+    shop.sql("CREATE TABLE invoices (order_id integer, FOREIGN KEY (order_id) REFERENCES orders (id))")
     shop.sql("INSERT INTO invoices VALUES (1)")
 
     with pytest.raises(ConfigurationError, match="CASCADE"):

@@ -313,6 +313,7 @@ def test_joined_keeps_the_order_of_each_rows_own_list_however_long(store):
     rows = select(inner).where(inner.c.consumer == outer.c.consumer).order_by(inner.c.seq).correlate(outer)
     query = select(store.dialect.joined(inner.c.message_id, rows, inner.c.seq)).where(outer.c.message_id.in_(ids[:2]))
     with store.slot.transaction(write=False) as connection:
+        store.dialect.begin_snapshot(connection)
         assert connection.scalars(query.order_by(outer.c.seq)).all() == [",".join(ids[0::2]), ",".join(ids[1::2])]
 
 

@@ -109,7 +109,7 @@ class Server:
         self.settings = {"innodb_buffer_pool_size": "64M", "max_connections": 500, **settings}
         self.port = free_port()
         self.admin_url = f"mysql://root@127.0.0.1:{self.port}/"
-        self.url = f"mysql://app:secret@127.0.0.1:{self.port}/app"  # a login that read_only holds back
+        self.url = f"mysql://app@127.0.0.1:{self.port}/app"  # a login that read_only holds back
 
     def __enter__(self):
         self.folder = server_folder("relayer-mysql-")
@@ -123,7 +123,7 @@ class Server:
             self.start()
             self.execute("CREATE DATABASE app")
             for host in ("localhost", "%"):
-                self.execute(f"CREATE USER app@'{host}' IDENTIFIED BY 'secret'")
+                self.execute(f"CREATE USER app@'{host}'")
                 self.execute(f"GRANT ALL ON app.* TO app@'{host}'")
         except BaseException:
             self.close()

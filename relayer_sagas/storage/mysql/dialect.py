@@ -47,7 +47,21 @@ _FAULTS = {
     Fault.BAD_VALUE: (1264, 1265, 1292, 1300, 1366, 1367, 1406, 1525),
 }
 _FAULT_OF = {code: fault for fault, codes in _FAULTS.items() for code in codes}
-_REFUSALS = (1044, 1045, 1049, 1130, 1251, 1698, 1862, 2026, 2059, 3118, 3159, 4151)  # the login, the database, TLS
+_REFUSALS = (
+    1044,
+    1045,
+    1049,
+    1130,
+    1251,
+    1698,
+    1862,
+    2026,
+    2059,
+    2061,
+    3118,
+    3159,
+    4151,
+)  # the login, the database, TLS
 _COMMITTING = re.compile(
     r"""(?:\s|/\*(?!M?!).*?\*/|(?:--\s|\#)[^\n]*\n)*
     (?: (?:create|drop)\b (?!\s+(?:or\s+replace\s+)?temporary\b|\s+prepare\b)

@@ -58,8 +58,8 @@ def rows_read_for_others(app, ledger, clock, prefix):
 
 
 @pytest.fixture
-def app(server_url):
-    app = SyncApp(server_url)
+def app(postgres_url):
+    app = SyncApp(postgres_url)
     yield app
     app.close()
 

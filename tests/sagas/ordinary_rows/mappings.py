@@ -104,7 +104,8 @@ def composite_column(draft):
 @feature("mapping")
 def deferred_column(draft):
     document = '{"b":  0.12345678901234567890123}'
-    draft.body["archive"] = mapped_column(sa.JSON, deferred=True, server_default=document)
+    default = sa.func.concat(document) if draft.is_mysql else document  # there it must be an expression
+    draft.body["archive"] = mapped_column(sa.JSON, deferred=True, server_default=default)
     draft.values["archive"] = [{"b": 1}]
     draft.action(lambda key, tag: Action("read archive", lambda state, ctx: state.archive))
 
