@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Mapping
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from flask import Flask
+from flask import Flask, appcontext_pushed
 from flask.ctx import AppContext
 from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy import Engine, inspect
@@ -24,6 +25,8 @@ __all__ = ["init_app"]
 
 logger = logging.getLogger("relayer_sagas")
 
+_CHANGING_OPTIONS = {"connect_args", "creator", "execution_options", "json_serializer", "json_deserializer"}
+
 
 def init_app(app: Relayer, flask_app: Flask, db: SQLAlchemy) -> None:
     """Run each delivery in an application context of `flask_app`, in which `db.session` is the delivery's session.
@@ -39,6 +42,12 @@ def init_app(app: Relayer, flask_app: Flask, db: SQLAlchemy) -> None:
     with flask_app.app_context():
         engines = dict(db.engines)
     _require_same_database(database, engines.get(None))
+    options = flask_app.config.get("SQLALCHEMY_ENGINE_OPTIONS", {}).keys() & _CHANGING_OPTIONS
+    if options and database.engine is not engines[None]:
+        raise ConfigurationError(
+            f"SQLALCHEMY_ENGINE_OPTIONS has {min(options)}, which deliveries on another engine would lack. "
+            "Make the Relayer in an application context, as Relayer(db.engine)."
+        )
     maker = db.session.session_factory
     database.session_class = _session_class(maker.class_, database, engines)
     database.session_options = {name: value for name, value in maker.kw.items() if name not in ("bind", "binds")}
@@ -51,15 +60,29 @@ class _InContext:
 
     def __init__(self, flask_app: Flask, db: SQLAlchemy) -> None:
         self._flask_app, self._db = flask_app, db
+        self._session: ContextVar[Session | None] = ContextVar("relayer_flask_session", default=None)
+        # For any context that the handler's own code pushes too. The last teardown function to be added runs first.
+        appcontext_pushed.connect(self._lend, flask_app)
+        flask_app.teardown_appcontext_funcs.append(self._take_back)
 
     def __call__(self, delivery: Delivery) -> None:
         context, unit = self._flask_app.app_context(), delivery.unit
+        self._session.set(unit.session)  # among this delivery's own context variables
         context.push()
         unit.at_end(partial(self._leave, context))
-        self._db.session.registry.set(unit.session)  # type: ignore[arg-type]
+
+    def _lend(self, sender: Flask, **_: object) -> None:
+        if (session := self._session.get()) is not None:
+            self._db.session.registry.set(session)  # type: ignore[arg-type]
+
+    def _take_back(self, error: BaseException | None = None) -> None:
+        """Or Flask-SQLAlchemy's teardown would close it."""
+        if self._session.get() is not None:
+            self._db.session.registry.clear()
 
     def _leave(self, context: AppContext) -> None:
-        self._db.session.registry.clear()  # or the teardown would close it
+        self._db.session.registry.clear()
+        self._session.set(None)
         try:
             context.pop()
         except Exception:

@@ -77,9 +77,9 @@ def _is_ours(name: str, only_in_database: bool) -> bool:
 
 def _render(kind: str, item: Any, context: AutogenContext) -> str | None:
     prefix = context.opts["sqlalchemy_module_prefix"] or ""
-    if kind == "type" and isinstance(exact := variants_of(item).get(MYSQL[0]), exact_keys.ExactText):
+    if kind == "type" and isinstance(exact := variants_of(item).get(context.dialect.name), exact_keys.ExactText):
         return _render_key(exact, prefix, context)
-    if kind == "type" and isinstance(item, UtcDateTime) and context.dialect.name in MYSQL:  # type: ignore[union-attr]
+    if kind == "type" and isinstance(item, UtcDateTime) and context.dialect.name in MYSQL:
         context.imports.add("from sqlalchemy.dialects import mysql")
         return f"{prefix}DateTime(timezone=True).with_variant(mysql.DATETIME(fsp=6), 'mysql', 'mariadb')"
     if kind == "type" and isinstance(item, UtcDateTime):
@@ -87,7 +87,7 @@ def _render(kind: str, item: Any, context: AutogenContext) -> str | None:
     # Alembic would write one dialect's SQL, and the revision would fail on the other.
     is_now = isinstance(item, DefaultClause) and isinstance(item.arg, functions.now)
     if kind == "server_default" and is_now and item.column.name == "saga_updated_at":
-        is_mysql = context.dialect.name in MYSQL  # type: ignore[union-attr]
+        is_mysql = context.dialect.name in MYSQL
         return f"{prefix}text('(utc_timestamp(6))')" if is_mysql else f"{prefix}func.now()"
     return None
 
@@ -100,12 +100,26 @@ def _render_key(exact: exact_keys.ExactText, prefix: str, context: AutogenContex
     return f"{start}).with_variant({start}, collation={collation!r}), 'mysql', 'mariadb')"
 
 
+def _keep_keys_exact(operations: list[MigrateOperation], metadata: MetaData) -> None:
+    """A column that is given another type loses its collation."""
+    for each in operations:
+        if isinstance(each, ops.ModifyTableOps):
+            _keep_keys_exact(each.ops, metadata)
+        elif isinstance(each, ops.AlterColumnOp) and each.modify_type is not None:
+            table = metadata.tables.get(f"{each.schema}.{each.table_name}" if each.schema else each.table_name)
+            for column in table.columns if table is not None else ():
+                if column.name == each.column_name:
+                    each.modify_type = column.type
+
+
 def _amend(context: MigrationContext, script: ops.MigrationScript, schema: str | None) -> None:
     # An env.py that serves several databases has a list for each; the last is the current one's.
     upgrades, downgrades = script.upgrade_ops_list[-1].ops, script.downgrade_ops_list[-1].ops
     targets = context.opts.get("target_metadata") or ()
     for metadata in [targets] if isinstance(targets, MetaData) else targets:
         exact_keys.apply(metadata, context.dialect)
+        if context.dialect.name in MYSQL:
+            _keep_keys_exact(upgrades, metadata)
     for operation in upgrades:
         if isinstance(operation, ops.CreateTableOp):
             operation.columns = [

@@ -16,9 +16,10 @@ from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.sagas.status import move_to
 from relayer_sagas.sagas.stores import StateStore
 from relayer_sagas.storage.dialect import Dialect
+from relayer_sagas.storage.queue import unfinished
 from relayer_sagas.storage.records import storable
 from relayer_sagas.storage.slot import transaction_on
-from relayer_sagas.storage.state import progress, states
+from relayer_sagas.storage.state import states
 
 
 def reject(
@@ -71,14 +72,12 @@ def reject(
 
 
 def _require_current_view(dialect: Dialect, connection: Connection, saga_id: str) -> None:
-    """The version guards all else. A child starts without changing it, and would be missed."""
-    if not dialect.sees_later_commits(connection):
-        found = progress.read(dialect.tables, connection, saga_id)
-        if found and found.children:
-            raise ConfigurationError(
-                "This saga has children, and in REPEATABLE READ the session could miss one that has just started. "
-                "Give its engine isolation_level='READ COMMITTED', or reject it through Operations."
-            )
+    """The version guards all else. Steps, children and commands move on without changing it, and would be missed."""
+    if not dialect.sees_later_commits(connection) and unfinished.with_any(dialect.tables, connection, [saga_id]):
+        raise ConfigurationError(
+            "This saga has a step, a child or a command under way, which a session in REPEATABLE READ could miss. "
+            "Give its engine isolation_level='READ COMMITTED', or leave session= out."
+        )
 
 
 def require_version(store: StateStore, row: Any, version: int | None) -> None:

@@ -150,6 +150,13 @@ def variants_of(column_type: TypeEngine[Any]) -> dict[str, TypeEngine[Any]]:
     return dict(column_type._variant_mapping)
 
 
+def with_variants(column_type: TypeEngine[Any], variants: dict[str, TypeEngine[Any]]) -> TypeEngine[Any]:
+    """`with_variant` refuses to replace one."""
+    copy = column_type.copy()
+    copy._variant_mapping = column_type._variant_mapping.union(variants)
+    return copy
+
+
 def takes_context(default: Any) -> bool:
     """Whether a column's callable default has an argument. SQLAlchemy wraps one that has none."""
     return getattr(getattr(default.arg, "__code__", None), "co_filename", None) != sqlalchemy.sql.schema.__file__

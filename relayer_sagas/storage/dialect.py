@@ -250,6 +250,10 @@ class Dialect:
         """Wait for the end of any other transaction that has called this with one of these names."""
         connection.execute(select(self.tables.version).with_for_update())
 
+    def forget_names(self, connection: Connection, limit: int) -> int:
+        """Remove up to so many of the rows that `lock_names` has left behind, if it leaves any."""
+        return 0
+
     def load_states(self, session: Session, mapper: Mapper[Any], identities: Sequence[Identity]) -> Sequence[Any]:
         return states.load_many(session, mapper, identities)
 

@@ -8,7 +8,7 @@ from sqlalchemy.exc import NoReferenceError
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.types import TypeEngine
 
-from relayer_sagas.storage.compat import variants_of
+from relayer_sagas.storage.compat import variants_of, with_variants
 from relayer_sagas.storage.types import MYSQL
 
 _states: WeakSet[Table] = WeakSet()
@@ -51,10 +51,9 @@ def apply(metadata: MetaData, dialect: Dialect) -> None:
     if dialect.name not in MYSQL:
         return
     for column in (column for table in metadata.tables.values() for column in table.columns):
-        if MYSQL[0] not in variants_of(column.type) and MYSQL[1] not in variants_of(column.type):
-            text = text_type(column, dialect)
-            if text is not None and text.collation is None and _holds_key(column, set()):
-                column.type = column.type.with_variant(ExactText(column.type), *MYSQL)
+        text, declared = text_type(column, dialect), variants_of(column.type).get(dialect.name, column.type)
+        if text is not None and text.collation is None and not isinstance(declared, ExactText) and holds_key(column):
+            column.type = with_variants(column.type, {dialect.name: ExactText(declared)})
 
 
 def text_type(column: Column[Any], dialect: Dialect) -> String | None:
@@ -68,14 +67,19 @@ def stored_type(declared: TypeEngine[Any], dialect: Dialect) -> TypeEngine[Any]:
     return stored_type(kind.load_dialect_impl(dialect), dialect) if isinstance(kind, TypeDecorator) else kind
 
 
-def _holds_key(column: Column[Any], seen: set[Column[Any]]) -> bool:
+def holds_key(column: Column[Any], seen: frozenset[Column[Any]] = frozenset()) -> bool:
+    """Whether it is a state's key, or refers to one."""
     if column.primary_key and column.table in _states:
         return True
+    targets = targets_of(column) - seen
+    return any(holds_key(each, seen | targets) for each in targets)
+
+
+def targets_of(column: Column[Any]) -> set[Column[Any]]:
     try:
-        targets = {each.column for each in column.foreign_keys} - seen
+        return {each.column for each in column.foreign_keys}
     except NoReferenceError:
-        return False
-    return any(_holds_key(each, seen | targets) for each in targets)
+        return set()
 
 
 def _before_create(target: Table | MetaData, connection: Connection, **_: Any) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from sqlalchemy import Connection, MetaData, Table, insert, inspect, update
+from sqlalchemy.exc import CompileError
 from sqlalchemy.schema import CreateSchema
 
 from relayer_sagas.base.errors import ConfigurationError
@@ -29,7 +30,12 @@ def create(database: Database, connection: Connection, others: Iterable[MetaData
             connection.execute(update(tables.version), current)
         check(database, connection)
         for metadata in others:
-            metadata.create_all(connection)
+            try:
+                metadata.create_all(connection)
+            except CompileError as error:
+                raise ConfigurationError(
+                    f"A table cannot be made on this database as it is declared: {error}"
+                ) from error
 
 
 def stored_version(database: Database, connection: Connection) -> tuple[int, int] | None:

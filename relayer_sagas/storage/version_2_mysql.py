@@ -72,7 +72,7 @@ _TABLES = {
     "schedules": f"""name {_NAME} NOT NULL PRIMARY KEY, rule LONGTEXT NOT NULL, since {_TIME} NOT NULL,
     served_at {_TIME} NOT NULL, last_tick {_TIME}, next_tick {_TIME}, error LONGTEXT""",
     "forms": f"id {_DIGEST} NOT NULL PRIMARY KEY, result LONGTEXT, expires_at {_TIME} NOT NULL",
-    "locks": "number INTEGER NOT NULL PRIMARY KEY",
+    "locks": "number BIGINT NOT NULL PRIMARY KEY",
     "schema": "version INTEGER NOT NULL PRIMARY KEY, compatible_from INTEGER NOT NULL",
 }
 

@@ -108,6 +108,7 @@ class Housekeeper:
                 if database.dialect.lane_rules:
                     usage.purge(database.tables, connection, now)
                 is_done = inbox.purge(database.tables, connection, before, _PURGE_ROWS) < _PURGE_ROWS
+                is_done &= database.dialect.forget_names(connection, _PURGE_ROWS) < _PURGE_ROWS
             self._purge_at = monotonic() + (_PURGE_SECONDS if is_done else 0.0)
         if monotonic() >= self._sample_at:
             self._sample_at = monotonic() + telemetry.SAMPLE_SECONDS

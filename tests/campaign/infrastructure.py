@@ -61,8 +61,15 @@ class Mysql(_BehindProxies):
         self.observer = create_engine(self._primary.url, pool_pre_ping=True, isolation_level="READ COMMITTED")
 
     def read_only(self, rng):
-        """As clients find a server during a failover."""
-        self._primary.execute("SET GLOBAL read_only = ON")
+        """As clients find a server during a failover.
+
+        While the switch waits for a statement, it holds up all commits, and that statement may be waiting for one.
+        """
+        with mysql.connect(self._primary.admin_url) as admin, admin.cursor() as cursor:
+            cursor.execute("SET lock_wait_timeout = 1")
+            while cursor.execute("SELECT 1 FROM DUAL WHERE NOT @@read_only"):
+                with contextlib.suppress(admin.OperationalError):
+                    cursor.execute("SET GLOBAL read_only = ON")
         time.sleep(rng.uniform(0.5, 1.5))
         self._primary.execute("SET GLOBAL read_only = OFF")
 

@@ -102,6 +102,34 @@ def test_what_a_handler_does_through_db_session_commits_or_rolls_back_with_its_d
     assert not has_app_context()
 
 
+def test_a_context_that_a_handler_pushes_has_the_deliverys_session_too(site):
+    def act(message, ctx):
+        with site.flask_app.app_context():
+            site.db.session.add(site.Note(text="inner"))
+        site.db.session.add(site.Note(text="outer"))
+
+    handle(site, act)
+    site.post("/orders/1")
+    site.app.run_until_idle()
+    assert site.notes() == ["inner", "outer", "view 1"]
+
+
+def test_engine_options_that_deliveries_would_lack_are_refused(sqlite_url):
+    site = make_site(sqlite_url, SQLALCHEMY_ENGINE_OPTIONS={"connect_args": {"timeout": 9}})
+    with pytest.raises(ConfigurationError, match=r"Relayer\(db\.engine\)"):
+        init_app(site.app, site.flask_app, site.db)
+    with site.flask_app.app_context():
+        site.app = Relayer(site.db.engine)
+        site.db.create_all()
+    init_app(site.app, site.flask_app, site.db)
+    handle(site, lambda message, ctx: site.db.session.add(site.Note(text="handled")))
+    site.app.create_tables()
+    site.post("/orders/1")
+    site.app.run_until_idle()
+    assert site.notes() == ["handled", "view 1"]
+    close(site)
+
+
 def test_a_send_in_a_view_is_in_the_views_own_transaction(site):
     handle(site, lambda message, ctx: None)
     connections = []

@@ -110,7 +110,10 @@ def test_an_object_is_seen_as_deleted_and_is_expunged_alone(engine):
 
 
 def test_a_types_variants_and_a_statements_kind_are_read():
-    assert compat.variants_of(Integer().with_variant(other := Text(), "sqlite")) == {"sqlite": other}
+    other = Text()
+    assert compat.variants_of(Integer().with_variant(other, "sqlite")) == {"sqlite": other}
+    both = compat.with_variants(Integer().with_variant(Text(), "sqlite"), {"sqlite": other, "mysql": other})
+    assert compat.variants_of(both) == {"sqlite": other, "mysql": other}
     statements = (select(Account), select(Account.__table__), text("SELECT 1"))
     assert [compat.is_orm_statement(each) for each in statements] == [True, False, False]
 

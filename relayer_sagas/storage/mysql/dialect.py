@@ -15,9 +15,10 @@ from sqlalchemy.schema import ExecutableDDLElement
 from sqlalchemy.sql.expression import FunctionElement
 
 from relayer_sagas.base.errors import ConfigurationError
-from relayer_sagas.storage import version_2_mysql
+from relayer_sagas.storage import compat, version_2_mysql
 from relayer_sagas.storage.connection import Backend, Fault, Transactions, WatchedConnection, shut_down_socket
 from relayer_sagas.storage.dialect import Clock, Dialect
+from relayer_sagas.storage.locking import delete_by_key
 from relayer_sagas.storage.mysql import admission, checks, claims, engines, sessions, writes
 from relayer_sagas.storage.mysql.catalog import Catalog
 from relayer_sagas.storage.mysql.fast import FastPaths
@@ -35,7 +36,6 @@ from relayer_sagas.storage.records import (
 )
 
 _WRITING_SECONDS, _READING_SECONDS = 10.0, 60.0
-_LOCKS = 2**16  # names share so many rows
 _LOCK = "INSERT INTO relayer_locks (number) VALUES (%s) ON DUPLICATE KEY UPDATE number = number"
 _CREATION = "CONCAT('relayer ', CRC32(coalesce(DATABASE(), '')))"
 
@@ -86,7 +86,8 @@ class MysqlDialect(Dialect):
 
     def prepare_connection(self, connection: Connection) -> None:
         level = connection.get_execution_options().get("isolation_level", connection.default_isolation_level)
-        if level != "READ COMMITTED":
+        checks.of_autocommit(connection)
+        if level != "READ COMMITTED" or compat.is_autocommit(connection):
             super().prepare_connection(connection)
 
     @contextmanager
@@ -181,9 +182,13 @@ class MysqlDialect(Dialect):
         return self.now(connection)
 
     def lock_names(self, connection: Connection, names: Collection[str]) -> None:
-        numbers = sorted({int(digest(name)[:8], 16) % _LOCKS for name in names})
+        numbers = sorted({int(digest(name)[:15], 16) for name in names})
         if numbers:
             connection.exec_driver_sql(_LOCK, [(each,) for each in numbers])
+
+    def forget_names(self, connection: Connection, limit: int) -> int:
+        free = connection.exec_driver_sql(f"SELECT number FROM relayer_locks LIMIT {limit:d} FOR UPDATE SKIP LOCKED")
+        return delete_by_key(connection, "relayer_locks", ["number"], free.all())
 
     def facts_of(self, connection: Connection, tables: Collection[str]) -> TableFacts:
         return TableFacts.of(self._catalog.facts(connection, tables))

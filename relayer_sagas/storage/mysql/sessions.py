@@ -16,8 +16,6 @@ from sqlalchemy.exc import DBAPIError
 from relayer_sagas.storage.compat import driver_of
 from relayer_sagas.storage.connection import Backend, WatchedConnection
 
-Settings = dict[str, object]
-
 _LONGEST_SECONDS = 2_000_000  # within the range of each setting, on Windows too
 # Without these, a key that is too long would be cut, and the key 0 would become the next number. Either is another's.
 _MODES = "STRICT_TRANS_TABLES,NO_AUTO_VALUE_ON_ZERO"
@@ -28,20 +26,16 @@ _LOCK_WAITS = ("innodb_lock_wait_timeout", "lock_wait_timeout")
 @dataclass
 class ServerSession:
     backend: Backend
-    usual: Settings
-    current: Settings
+    limits: dict[str, float] | None = None  # while the library's settings are in force
 
 
 def of(connection: Connection) -> ServerSession:
     driver = driver_of(connection)
     if not hasattr(driver, "relayer_session"):
-        names = (*_WAITS, *_LOCK_WAITS, _statement_limit(connection, 0)[0], "sql_mode", "group_concat_max_len")
-        asking = f"SELECT CONNECTION_ID(), UTC_TIMESTAMP(6), {', '.join(f'@@session.{each}' for each in names)}"
-        id, began, *values = connection.exec_driver_sql(asking).one()
+        backend = Backend(*connection.exec_driver_sql("SELECT CONNECTION_ID(), UTC_TIMESTAMP(6)").one())
         # After a restart or a failover the id is another session's, but this lock is not.
-        connection.exec_driver_sql("SELECT GET_LOCK(%s, 0)", (_name_of(Backend(id, began)),))
-        usual: Settings = dict(zip(names, values, strict=True))
-        driver.relayer_session = ServerSession(Backend(id, began), usual, usual)
+        connection.exec_driver_sql("SELECT GET_LOCK(%s, 0)", (_name_of(backend),))
+        driver.relayer_session = ServerSession(backend)
     session: ServerSession = driver.relayer_session
     return session
 
@@ -53,14 +47,19 @@ def backend_of(driver: Any) -> Backend | None:
 def limit(connection: Connection, seconds: float, *, of_statements: bool) -> Backend:
     """Have the server end the session once its client has been silent for so long."""
     session, seconds = of(connection), min(seconds, _LONGEST_SECONDS)
-    wanted = session.usual | dict.fromkeys(_WAITS, ceil(seconds) + 1)
-    wanted["group_concat_max_len"] = 2**24
-    wanted["sql_mode"] = f"{wanted['sql_mode']},{_MODES}".lstrip(",")
+    limits: dict[str, float] = dict.fromkeys(_WAITS, ceil(seconds) + 1)
     if of_statements:
-        wanted |= dict.fromkeys(_LOCK_WAITS, ceil(seconds)) | dict([_statement_limit(connection, seconds)])
-    if wanted != session.current:
-        connection.exec_driver_sql(*_setting(session, wanted))
-        session.current = wanted
+        limits |= dict.fromkeys(_LOCK_WAITS, ceil(seconds)) | dict([_statement_limit(connection, seconds)])
+    if limits != session.limits:
+        parts = [f"{name} = {value}" for name, value in limits.items()]
+        if session.limits is None:
+            saving = [f"@relayer_{name} = @@session.{name}" for name in _names(connection)]
+            parts = [*saving, *parts, "group_concat_max_len = 16777216"]
+            parts.append(f"sql_mode = CONCAT_WS(',', NULLIF(@@session.sql_mode, ''), '{_MODES}')")
+        else:
+            parts += [f"{name} = @relayer_{name}" for name in session.limits if name not in limits]
+        connection.exec_driver_sql(f"SET {', '.join(parts)}")
+        session.limits = limits
     if isinstance(connection, WatchedConnection):
         connection.longest_rest = (ceil(seconds) + 1) / 2
     return session.backend
@@ -69,9 +68,10 @@ def limit(connection: Connection, seconds: float, *, of_statements: bool) -> Bac
 def restore(connection: WatchedConnection) -> None:
     """Outside a transaction, which it does not begin."""
     session = getattr(driver_of(connection), "relayer_session", None)
-    if session and session.current is not session.usual:
-        connection.call(connection.connection.cursor().execute, _setting(session, session.usual), {})
-        session.current, connection.longest_rest = session.usual, inf
+    if session and session.limits is not None:
+        restoring = f"SET {', '.join(f'{name} = @relayer_{name}' for name in _names(connection))}"
+        connection.call(connection.connection.cursor().execute, (restoring,), {})
+        session.limits, connection.longest_rest = None, inf
 
 
 def is_working(connection: Connection, backend: Backend) -> bool:
@@ -96,13 +96,12 @@ def _name_of(backend: Backend) -> str:
     return f"relayer {backend.pid} {datetime.isoformat(backend.began)}"
 
 
-def _statement_limit(connection: Connection, seconds: float) -> tuple[str, object]:
+def _statement_limit(connection: Connection, seconds: float) -> tuple[str, float]:
     """MySQL's is only for a SELECT."""
     if getattr(connection.dialect, "is_mariadb", False):
         return "max_statement_time", seconds + 0.05
     return "max_execution_time", ceil(seconds * 1000) + 50
 
 
-def _setting(session: ServerSession, wanted: Settings) -> tuple[str, tuple[object, ...]]:
-    changes = {name: value for name, value in wanted.items() if value != session.current[name]} or wanted
-    return "SET SESSION " + ", ".join(f"{name} = %s" for name in changes), tuple(changes.values())
+def _names(connection: Connection) -> tuple[str, ...]:
+    return *_WAITS, *_LOCK_WAITS, _statement_limit(connection, 0)[0], "sql_mode", "group_concat_max_len"

@@ -65,10 +65,17 @@ def keep_heads(tables: Tables, connection: Connection, rows: list[QueuedMessage]
     return [row for row in rows if row.seq not in behind]
 
 
-def advance(tables: Tables, connection: Connection, order_groups: Collection[str], now: datetime) -> None:
-    """Wake the next row of each group. Call it after deleting a row of the group, in a later statement."""
+def advance(
+    tables: Tables, connection: Connection, order_groups: Collection[str], now: datetime, *, may_be_stale: bool = False
+) -> None:
+    """Wake the next row of each group. Call it after deleting a row of the group, in a later statement.
+
+    `may_be_stale`: the transaction may be the application's. In REPEATABLE READ, only a locking read is up to date.
+    """
     if order_groups and locking.goes_by_key(connection):
         finding, waking = _advance_by_key(tables)
+        if may_be_stale and connection.get_isolation_level() == "REPEATABLE READ":
+            finding = finding.with_for_update()
         for group in order_groups:
             if (seq := connection.scalar(finding, {"of_group": group})) is not None:
                 connection.execute(waking, {"first": seq, "now": now})
@@ -154,7 +161,7 @@ def _advance(tables: Tables) -> Executable:
 
 
 @cache
-def _advance_by_key(tables: Tables) -> tuple[Executable, Executable]:
+def _advance_by_key(tables: Tables) -> tuple[Select[Any], Executable]:
     return _next_of_group(tables), _wake(tables, bindparam("first"))
 
 

@@ -92,5 +92,7 @@ def _remove(tables: Tables, connection: Connection, table: Table, records: Seque
 
 
 def _advance(tables: Tables, connection: Connection, records: Sequence[Record[Any]], now: datetime) -> set[str]:
-    order_groups.advance(tables, connection, sorted({each.line for each in records if each.line}), now)
+    order_groups.advance(
+        tables, connection, sorted({each.line for each in records if each.line}), now, may_be_stale=True
+    )
     return {each.consumer for each in records if each.line}

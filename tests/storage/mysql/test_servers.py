@@ -66,6 +66,7 @@ def test_several_processes_may_create_the_tables_at_once(apps):
     [
         ({"connect_args": {"charset": "utf8mb3"}}, "charset=utf8mb4"),
         ({"connect_args": {"client_flag": 0}}, "FOUND_ROWS"),
+        ({"connect_args": {"autocommit": True}}, "autocommit"),
         ({"execution_options": {"schema_translate_map": {None: "other"}}}, "schema_translate_map"),
     ],
 )

@@ -5,7 +5,19 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
-from sqlalchemy import DateTime, ForeignKey, String, TypeDecorator, create_engine, select
+from sqlalchemy import (
+    Column,
+    DateTime,
+    ForeignKey,
+    ForeignKeyConstraint,
+    String,
+    Table,
+    Text,
+    TypeDecorator,
+    create_engine,
+    select,
+)
+from sqlalchemy.dialects.mysql import VARCHAR
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 from relayer_sagas import ConfigurationError, Relayer, Saga, SagaDocument, SagaState, TenantSagaState, message
@@ -96,6 +108,27 @@ def test_so_are_those_in_tables_that_autogenerate_wrote(mysql_url, tmp_path):
         say_each_twice(serve(app, state), state)
 
 
+def test_a_key_that_autogenerate_widens_stays_exact(mysql_url, tmp_path):
+    environment = Environment(tmp_path, mysql_url)
+    for length in (20, 40):
+        state = declare(TenantSagaState, String().with_variant(String(length), "mysql"))
+        environment.metadata, environment.options = state.metadata, autogenerate()
+        environment.autogenerate()
+        environment.upgrade()
+    with closing(SyncApp(mysql_url)) as app:
+        serve(app, state).post(Said("w" * 40), Said("W" * 40), tenant="t")
+        app.run_until_idle()
+        assert app.scalars(select(state.count)) == [1, 1]
+
+
+def test_a_key_that_refers_to_a_column_that_folds_is_refused():
+    state = declare(TenantSagaState)
+    Table("users", state.metadata, Column("email", String(20), primary_key=True))
+    state.__table__.append_constraint(ForeignKeyConstraint(["word"], ["users.email"]))
+    with pytest.raises(ConfigurationError, match=r"refers to users\.email"):
+        serve(Relayer("mysql://nobody@127.0.0.1/none"), state)
+
+
 def test_so_are_ids_and_tenants(app):
     serve(app, state := declare(TenantSagaState)).create_tables()
     for tenant in ALIKE:
@@ -131,6 +164,8 @@ def test_the_longest_names_fit_every_index(app):
         ({"key_type": String(20, collation="utf8mb4_general_ci")}, "collation utf8mb4_general_ci"),
         ({"key_type": String(20, collation="utf8mb4_bin")}, "trailing spaces"),
         ({"key_type": DateTime}, "whole seconds"),
+        ({"key_type": Text}, "String with a length"),
+        ({"key_type": VARCHAR(20, charset="ascii")}, "character set"),
         ({"mysql_engine": "MyISAM"}, "no transactions"),
     ],
 )
@@ -174,8 +209,9 @@ def test_without_strict_mode_a_key_that_is_too_long_is_still_not_cut(lax):
 
 def test_the_application_gets_its_connection_back_as_it_was(lax):
     settings = "SELECT concat_ws(' ', @@sql_mode, @@wait_timeout, @@innodb_lock_wait_timeout, connection_id())"
-    before = lax.scalars(settings)
     serve(lax, declare()).create_tables()
+    lax.execute("SET sql_mode = 'NO_ZERO_DATE', wait_timeout = 1234")
+    before = lax.scalars(settings)
     lax.post(Said("a"))
     lax.run_until_idle()
     assert lax.scalars(settings) == before

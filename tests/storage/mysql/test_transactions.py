@@ -10,7 +10,9 @@ from sqlalchemy.orm import Session
 from sqlalchemy.schema import CreateTable
 
 from relayer_sagas import ConfigurationError, Outcome
+from relayer_sagas.app.wiring import wiring_of
 from relayer_sagas.operations import DeadLetterFilter, Operations
+from relayer_sagas.storage.slot import transaction_on
 from tests.delivery.shop import Note, Ping, dead_letter, deliver, note, notes, once, open_shop, outbox
 from tests.flows import travel
 from tests.flows.test_children import Parent, family, statuses
@@ -180,3 +182,37 @@ def test_a_session_in_repeatable_read_can_send_but_cannot_reject_a_parent(mysql_
     app.run_until_idle()
     assert statuses(app) == ["rejected"] * 3
     engine.dispose()
+
+
+def test_a_cancel_in_repeatable_read_wakes_a_follower_that_its_snapshot_lacks(mysql_url):
+    def picky(ping: Ping, ctx):
+        if ping.text == "first":
+            raise ConnectionError
+        note(ping, ctx)
+
+    engine = create_engine(mysql_url, isolation_level="REPEATABLE READ")
+    app = SyncApp(engine)
+    open_shop(app, app.consumer("pings").handler(picky).ordered().retry([timedelta(hours=1)]))
+    [first] = app.post(Ping("first"), correlation_id="key")
+    app.run_until_idle()
+    with Session(engine) as session, session.begin():
+        session.execute(select(Note))
+        app.post(Ping("second"), correlation_id="key")
+        app.run_until_idle()
+        assert app.scalars("SELECT count(*) FROM relayer_outbox WHERE due_at IS NULL") == [1]
+        assert app.cancel(session, first)
+    app.run_until_idle()
+    assert notes(app) == ["second"]
+    engine.dispose()
+
+
+def test_a_name_is_locked_alone_and_its_row_is_removed_once_it_is_free(mysql_url):
+    with closing(SyncApp(mysql_url)) as app:
+        app.create_tables()
+        database = wiring_of(app).database
+        with transaction_on(database) as holder:
+            database.dialect.lock_names(holder, ["held"])
+            with transaction_on(database) as other:
+                database.dialect.lock_names(other, [str(number) for number in range(2000)])
+            with transaction_on(database) as other:
+                assert database.dialect.forget_names(other, 5000) == 2000
