@@ -93,7 +93,8 @@ def test_a_broken_provider_gives_dead_letters_that_replay_once_it_is_mended(proc
             assert {letter["type"] for letter in json.loads(listed)} == {"payments.charge"}
 
             finished(processes.python("-m", "examples.checkout", "mend", env=environment))
-            finished(processes.cli("--app", APP, "dead-letters", "replay", "--all", env=environment))
+            replay = ("dead-letters", "replay", "--all", "--even-if-rejected")  # it refunds an overdue order's charge
+            finished(processes.cli("--app", APP, *replay, env=environment))
             wait_for_a_clean_audit(app)
 
 

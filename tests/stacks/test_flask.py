@@ -124,9 +124,11 @@ def test_engine_options_that_deliveries_would_lack_are_refused(sqlite_url):
     init_app(site.app, site.flask_app, site.db)
     handle(site, lambda message, ctx: site.db.session.add(site.Note(text="handled")))
     site.app.create_tables()
-    site.post("/orders/1")
+    with site.flask_app.app_context():
+        site.app.send(site.db.session, Placed(1))
+        site.db.session.commit()
     site.app.run_until_idle()
-    assert site.notes() == ["handled", "view 1"]
+    assert site.notes() == ["handled"]
     close(site)
 
 
