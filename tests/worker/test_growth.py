@@ -10,10 +10,10 @@ from tests.delivery.shop import Ping, open_shop
 from tests.support.apps import SyncApp
 
 
-@pytest.mark.direct_connection
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_a_message_among_hundreds_reads_and_writes_few_rows(postgres_url, scenario):
-    url = f"{postgres_url}?options=-cenable_seqscan%3Doff"  # the planner would read so small a table whole
+def test_a_message_among_hundreds_reads_and_writes_few_rows(own_postgres, scenario):
+    """On a shared server, any other test's open transaction keeps dead index entries in view, and they count."""
+    url = f"{own_postgres.url}?options=-cenable_seqscan%3Doff"  # the planner would read so small a table whole
     read, written = rows_for_each(url, SCENARIOS[scenario], 400)
     assert written < 12
     assert read < 50
