@@ -66,10 +66,11 @@ def next_step(
     dialect, key, headers = catalog.environment.database.dialect, saga_id_parts(saga_id)[2], telemetry.with_trace(None)
     entry = None
     if catalog.compensates(store):
-        tables, without_undo = dialect.tables, [name for name, undoes in catalog.steps_of(store).items() if not undoes]
-        earlier = dialect.history_before(tables, saga_id, history.LAST_SEQUENCE if after.entry is None else after.entry)
+        without_undo = tuple(name for name, undoes in catalog.steps_of(store).items() if not undoes)
+        passed_over = tuple(catalog.never_undone(store))
+        query = history.newest_undoable(dialect.tables, dialect.history_before, passed_over, without_undo)
         entry = history.newest(
-            tables, connection, saga_id, history.undoable(tables, catalog.never_undone(store), without_undo), earlier
+            connection, query, saga_id, history.LAST_SEQUENCE if after.entry is None else after.entry
         )
     if entry is None:
         fields: Any = {"tenant": tenant, "correlation_id": key, "causation_id": cause, "headers": headers}

@@ -323,7 +323,8 @@ class Dialect:
         parts = rows.with_only_columns(part.label("part")).subquery()
         return select(func.aggregate_strings(parts.c.part, ",")).scalar_subquery()
 
-    def history_before(self, tables: Tables, saga_id: str, seq: int) -> ColumnElement[bool]:
+    @staticmethod
+    def history_before(tables: Tables, saga_id: ColumnElement[str], seq: ColumnElement[int]) -> ColumnElement[bool]:
         """The entries that come before this one in the index. Other sagas' may be among them."""
         history = tables.history
         return and_(history.c.subject == saga_id, history.c.seq < seq)

@@ -193,13 +193,8 @@ def test_history_is_walked_backwards_within_one_saga(store):
     store.write(history=[entry(0, "r"), entry(1, "s"), entry(2, "t"), entry(3, "s"), entry(4, "s", "late")])
     found, before = [], history.LAST_SEQUENCE
     with store.slot.transaction(write=False) as connection:
-        while each := history.newest(
-            store.tables,
-            connection,
-            "s",
-            history.undoable(store.tables, (), ()),
-            store.dialect.history_before(store.tables, "s", before),
-        ):
+        query = history.newest_undoable(store.tables, store.dialect.history_before)
+        while each := history.newest(connection, query, "s", before):
             found.append((each.envelope.id, each.sent, each.recorded_at))
             before = each.seq
     assert found == [("3", [["x", "y"]], NOW), ("1", [["x", "y"]], NOW)]

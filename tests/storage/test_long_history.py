@@ -52,10 +52,8 @@ def test_the_next_entry_to_undo_is_found_without_reading_the_rest(ledger, table)
         else:
             connection.connection.driver_connection.set_progress_handler(lambda: ticks.append(None), 100)
         for _ in range(20):  # enough for the driver to prepare the statement, and the server to settle on a plan
-            earlier = database.dialect.history_before(database.tables, subject, before)
-            entry = history.newest(
-                database.tables, connection, subject, history.undoable(database.tables, (), ()), earlier
-            )
+            query = history.newest_undoable(database.tables, database.dialect.history_before)
+            entry = history.newest(connection, query, subject, before)
             before = entry.seq
             found.append(int(entry.envelope.id))
         assert found == list(range(5000, 4980, -1))

@@ -186,10 +186,11 @@ class PostgresDialect(UpsertingDialect):
     def contains(self, column: ColumnElement[str], text: str) -> ColumnElement[bool]:
         return func.strpos(column, text) > 0
 
-    def history_before(self, tables: Tables, saga_id: str, seq: int) -> ColumnElement[bool]:
+    @staticmethod
+    def history_before(tables: Tables, saga_id: ColumnElement[str], seq: ColumnElement[int]) -> ColumnElement[bool]:
         # With `subject =`, a planner that expects a short history would read and sort all of a long one.
         history = tables.history
-        return tuple_(history.c.subject, history.c.seq) < (saga_id, seq)
+        return tuple_(history.c.subject, history.c.seq) < tuple_(saga_id, seq)
 
     def oldest_snapshot(self, connection: Connection) -> Record[Any] | None:
         return activity.oldest_snapshot(connection)

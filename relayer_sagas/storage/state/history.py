@@ -1,11 +1,23 @@
 """A saga's history. Most entries are added by a `WriteSet`."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, ScalarSelect, and_, bindparam, insert, literal, or_, select
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Executable,
+    ScalarSelect,
+    and_,
+    bindparam,
+    insert,
+    literal,
+    or_,
+    select,
+)
 
 from relayer_sagas.messages.encryption import EMPTY, Cipher
 from relayer_sagas.storage.locking import by_index
@@ -64,14 +76,24 @@ def entries(tables: Tables, connection: Connection, saga_id: str, roles: Collect
     return [read_entry(record._mapping) for record in connection.execute(query.order_by(history.c.seq))]
 
 
-def newest(
-    tables: Tables, connection: Connection, saga_id: str, is_wanted: ColumnElement[bool], earlier: ColumnElement[bool]
-) -> Entry | None:
-    """The last such entry of those that `Dialect.history_before` gave. It walks the index back to the saga's edge."""
+@lru_cache(maxsize=256)
+def newest_undoable(
+    tables: Tables,
+    is_earlier: Callable[[Tables, ColumnElement[str], ColumnElement[int]], ColumnElement[bool]],
+    passed_over: tuple[tuple[str, str], ...] = (),
+    steps_without_undo: tuple[str, ...] = (),
+) -> Executable:
+    """A query for `newest`, which walks the index back to the saga's edge. `is_earlier` is `Dialect.history_before`."""
     history = tables.history
-    ends_walk = or_(history.c.subject != saga_id, is_wanted)
-    query = select(history).where(earlier, ends_walk).order_by(history.c.subject.desc(), history.c.seq.desc())
-    record = connection.execute(by_index(query.limit(1), history, "relayer_history_subject")).first()
+    saga_id, seq = bindparam("of_saga", type_=history.c.subject.type), bindparam("before", type_=history.c.seq.type)
+    ends_walk = or_(history.c.subject != saga_id, undoable(tables, passed_over, steps_without_undo))
+    query = select(history).where(is_earlier(tables, saga_id, seq), ends_walk)
+    query = query.order_by(history.c.subject.desc(), history.c.seq.desc())
+    return by_index(query.limit(1), history, "relayer_history_subject")
+
+
+def newest(connection: Connection, query: Executable, saga_id: str, before: int) -> Entry | None:
+    record = connection.execute(query, {"of_saga": saga_id, "before": before}).first()
     return read_entry(record._mapping) if record and record.subject == saga_id else None
 
 
