@@ -9,7 +9,8 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 import sqlalchemy.util
-from sqlalchemy import Connection, CursorResult, Engine, QueuePool
+from sqlalchemy import Connection, CursorResult, Engine, GenerativeSelect, QueuePool
+from sqlalchemy.engine.cursor import FullyBufferedCursorFetchStrategy
 from sqlalchemy.orm import InstanceState, Session, SessionTransaction
 from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.orm.session import SessionTransactionState
@@ -170,6 +171,16 @@ def wait_for(awaitable: Awaitable[T]) -> T:
 
 def is_orm_statement(statement: Any) -> bool:
     return bool(statement._propagate_attrs.get("compile_state_plugin") == "orm")
+
+
+def locks_rows(statement: Any) -> bool:
+    """Whether it is a SELECT with `with_for_update`, which does not show in SQLite's SQL."""
+    return isinstance(statement, GenerativeSelect) and statement._for_update_arg is not None
+
+
+def replace_rows(context: Any, rows: Sequence[Any]) -> None:
+    """In `after_cursor_execute`: the statement's result will have these rows, and not its cursor's."""
+    context.cursor_fetch_strategy = FullyBufferedCursorFetchStrategy(context.cursor, initial_buffer=rows)
 
 
 def async_engine_of(engine: Engine) -> Any:

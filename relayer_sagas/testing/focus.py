@@ -6,7 +6,14 @@ from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.testing.sandbox import Send
 
 # Each of these grows for ever in a saga that loops, or differs between orders that are otherwise the same.
-Detail = Literal["history", "version", "time", "envelopes", "duplicates"]
+Ignored = Literal["history", "version", "time", "envelopes"]
+# Each of these rules out a shortcut of the search.
+Found = Literal[
+    "duplicates",  # two messages have one id
+    "ids in sends",  # a send holds something generated
+    "dependence",  # a delivery depends on the sends so far, on other waiting messages, or on chance
+]
+Detail = Ignored | Found
 View = frozenset[MessageType] | None  # the types that one call of `sent` lists; None for all
 
 

@@ -230,6 +230,8 @@ class Harness:
         kinds = None if message is None else frozenset(message_types(message))
         sends = [send for send in self._sandbox.sends if kinds is None or send.kind in kinds]
         self._focus.on_sends(kinds, sends)
+        if self._sandbox.is_delivering:
+            self._focus.on("dependence")
         return sends
 
     def _run(self) -> int:

@@ -21,6 +21,8 @@ class Stubs:
     def __init__(self, registry: Registry) -> None:
         environment = registry.environment
         self.consumer = Consumer(STUB, environment, ConsumerSettings(Hooks([], environment.runtime)), is_stand_in=True)
+        self.repeated: tuple[int, ...] = ()  # the places in a reply of the messages to send twice
+        self.copy_ids: list[str] = []
         self._replaced = registry.consumers
         self._functions: dict[str, Callable[[Any], Any]] = {}
 
@@ -33,8 +35,10 @@ class Stubs:
 
     def dispatch(self, delivery: Delivery) -> None:
         reply = delivery.runtime.call(self._functions[delivery.envelope.type], delivery.message)
-        for each in messages_in(reply):
+        for place, each in enumerate(messages_in(reply)):
             delivery.context.send(each)
+            if place in self.repeated:
+                self.copy_ids.append(delivery.context.send(each))
 
     def row_for(self, envelope: Envelope, key: str | None) -> QueuedMessage:
         row = QueuedMessage(envelope, STUB, key)

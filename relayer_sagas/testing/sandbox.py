@@ -64,10 +64,10 @@ class Sandbox:
         self.sends: list[Send] = []
         self.dated: set[str] = set()  # ids of messages that were scheduled with at=
         self.on_outside_attempt: Callable[[Attempt], None] = lambda attempt: None
-        self.on_new_engine: Callable[[Engine], None] = lambda engine: None
         self.on_commit: Callable[[Sequence[Effect]], None] = lambda effects: None
         self.is_delivering = False
         self._is_stub_running = False
+        self._on_new_engine: Callable[[Engine], None] = lambda engine: None
         self._attempts: list[Attempt] = []
         self._loop = stack.enter_context(Loop()) if self.runtime.is_async else None
         metadatas = list(dict.fromkeys([*real.catalog.metadatas, *metadatas]))
@@ -108,8 +108,14 @@ class Sandbox:
             return self.database.engine
         twin = scratch.sync_twin(self.database.engine)
         self._stack.callback(twin.dispose)
-        self.on_new_engine(twin)
+        self._on_new_engine(twin)
         return twin
+
+    def on_each_engine(self, act: Callable[[Engine], None]) -> None:
+        """Now, and for the blocking twin of an async one if that is made later."""
+        self._on_new_engine = act
+        for engine in dict.fromkeys((self.database.engine, vars(self).get("sync_engine", self.database.engine))):
+            act(engine)
 
     def send(self, message: object, fields: Mapping[str, Any]) -> str:
         """Put a message or an envelope in the outbox."""
@@ -218,14 +224,16 @@ class Sandbox:
             self.on_outside_attempt(Attempt(row, outcome, error))
 
     def _attend(self, consumer: str, function: Callable[..., object], *args: Any) -> Attempt:
-        self.is_delivering, self._is_stub_running, self._attempts = True, consumer == STUB, []
+        """The explorer runs one delivery in the middle of another."""
+        outer, attempts = (self.is_delivering, self._is_stub_running, self._attempts), list[Attempt]()
+        self.is_delivering, self._is_stub_running, self._attempts = True, consumer == STUB, attempts
         try:
             function(*args)
         finally:
-            self.is_delivering = self._is_stub_running = False
-        if not self._attempts:
+            self.is_delivering, self._is_stub_running, self._attempts = outer
+        if not attempts:
             raise HarnessError("Something else took the message that the harness had claimed. Is a worker running?")
-        return self._attempts[-1]
+        return attempts[-1]
 
     def _database_like(self, real: Database, engine: Engine) -> Database:
         database = Database(engine, schema=real.schema, is_async=real.is_async, clock=lambda: self.now)

@@ -1,17 +1,21 @@
 """The test kit's speed: python -m tests.benchmarks.kit. Exits with 1 if a target is missed in CPU time."""
 
+import argparse
+import json
 import statistics
+import subprocess
 import sys
 from datetime import timedelta
+from pathlib import Path
 from time import perf_counter, process_time
 
 from examples.checkout.messages import ChargeCard, OrderPlaced, ReleaseStock
 from examples.checkout.models import CheckoutState, Order, Product
 from examples.checkout.shop import create_app
-from relayer_sagas.testing import Harness, explore
-from tests.testing import trips
+from relayer_sagas.testing import Harness
+from tests.benchmarks.__main__ import importing
 
-HARNESS_TARGET, EXPLORE_TARGET = 0.05, 10.0
+HARNESS_TARGET, SPEED_UP_TARGET, MEBIBYTES_TARGET = 0.05, 6, 950
 
 shop = create_app("sqlite://")
 
@@ -29,11 +33,12 @@ def harness_test():
         assert len(h.sent(ReleaseStock)) == 1
 
 
-def three_parallel_steps():
-    app = trips.travel_agency("flight", "hotel", "car")
-    report = explore(app, start=[trips.Requested(1)], check=trips.all_or_nothing, replies=trips.REPLIES)
-    assert report.ok and report.exhaustive, report
-    print(report)
+def explored(checkout, bookings):
+    with importing(checkout) as folder:
+        line = [sys.executable, "-m", "tests.benchmarks.exploring", str(bookings)]
+        found = json.loads(subprocess.check_output(line, cwd=folder))
+    print(f"{bookings} parallel bookings in {checkout}: {found}", flush=True)
+    return found
 
 
 def measure(name, function, rounds):
@@ -48,10 +53,19 @@ def measure(name, function, rounds):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--against", type=Path, metavar="PATH", help="a checkout of the first release")
+    against, here = parser.parse_args().against, Path(__file__).parents[2]
     measure("first harness test of a process", harness_test, 1)
-    harness = measure("harness test", harness_test, 21)
-    exploring = measure("three parallel steps", three_parallel_steps, 1)
-    return harness > HARNESS_TARGET or exploring > EXPLORE_TARGET
+    met = [measure("harness test", harness_test, 21) <= HARNESS_TARGET]
+    _, four, five = (explored(here, bookings) for bookings in (3, 4, 5))
+    met.append(five["peak_mb"] < MEBIBYTES_TARGET)
+    if against:
+        before = explored(against, 4)["cpu_seconds"]
+        print(f"Four are {before / four['cpu_seconds']:.1f} times as fast.", end=" ")
+        print(f"Five take {five['cpu_seconds'] / before:.2f} of the time that four did.")
+        met += [before >= SPEED_UP_TARGET * four["cpu_seconds"], five["cpu_seconds"] <= before]
+    return not all(met)
 
 
 if __name__ == "__main__":

@@ -240,3 +240,26 @@ def test_a_querys_values_are_known_and_a_writes_are_left_out(engine):
     with engine.connect() as connection:
         assert compat.values_of_query(connection.execute(select(Account).where(Account.id == 7))) == [7]
         assert compat.values_of_query(connection.execute(Account.__table__.delete().where(Account.id == 7))) == []
+
+
+def test_a_locking_read_is_known_though_sqlite_does_not_spell_it(engine):
+    found = []
+
+    @event.listens_for(engine, "after_cursor_execute")
+    def note(connection, cursor, sql, parameters, context, many):
+        found.append(compat.locks_rows(context.compiled.statement))
+
+    with Session(engine) as session:
+        session.get(Account, 1, with_for_update=True)
+        session.get(Account, 1)
+        session.execute(text("SELECT 1"))
+    assert found == [True, False, False]
+
+
+def test_a_result_can_be_given_other_rows(engine):
+    @event.listens_for(engine, "after_cursor_execute")
+    def answer(connection, cursor, sql, parameters, context, many):
+        compat.replace_rows(context, [(2,), (3,)])
+
+    with engine.connect() as connection:
+        assert connection.scalars(text("SELECT 1")).all() == [2, 3]

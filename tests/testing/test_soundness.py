@@ -32,7 +32,7 @@ from tests.testing.shop import (
 
 
 def brute_force(app, start, look, replies):
-    """A new harness for each order, with no snapshot, no merging and no skipping. At most one timer is supported."""
+    """A new harness for each order, with no snapshot, no merging and no skipping."""
     finals, unfinished = set(), [[]]
 
     def choose(options):
@@ -226,7 +226,7 @@ def query(h, sql):
         return session.scalar(text(sql))
 
 
-def test_a_longer_timeout_can_beat_a_shorter_one_only_if_that_was_set_later():
+def test_a_longer_timeout_can_beat_a_shorter_one_since_both_may_be_due():
     def fired_in(set_together):
         def transition(self, order, message, ctx):
             if ctx.is_new:
@@ -239,5 +239,5 @@ def test_a_longer_timeout_can_beat_a_shorter_one_only_if_that_was_set_later():
 
         return explored(app_of(transition), [OrderPlaced()], step, ONE_EACH)
 
-    assert fired_in(set_together=True) == {"'.sl'", "'s.l'", "'sl.'"}
+    assert fired_in(set_together=True) == {"'.sl'", "'s.l'", "'sl.'", "'.ls'", "'l.s'", "'ls.'"}
     assert fired_in(set_together=False) == {"'.sl'", "'.ls'", "'l.s'"}

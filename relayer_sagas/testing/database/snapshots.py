@@ -119,6 +119,7 @@ class _SqliteSnapshots(Snapshots):
             listed = ", ".join(map(_quoted, names))
             self._selects[name] = f"SELECT {listed} FROM {_quoted(name)} NOT INDEXED"
             self._inserts[name] = f"INSERT INTO {_quoted(name)} ({listed}) VALUES ({', '.join('?' * len(names))})"
+        self._which_are_filled = "VALUES " + ", ".join(f"(EXISTS ({sql}))" for sql in self._selects.values())
 
     def close(self) -> None:
         self._connection.close()
@@ -127,7 +128,9 @@ class _SqliteSnapshots(Snapshots):
         execute = self._connection.execute
         execute("BEGIN")
         with self._connection:
-            return [(name, tuple(execute(sql))) for name, sql in self._selects.items()]
+            filled = execute(self._which_are_filled).fetchall()
+            selects = zip(self._selects.items(), filled, strict=True)
+            return [(name, tuple(execute(sql)) if has_rows else ()) for (name, sql), (has_rows,) in selects]
 
     def _write(self, snapshot: Snapshot, changed: list[str]) -> None:
         connection = self._connection

@@ -12,8 +12,15 @@ from relayer_sagas.sagas.state import SagaStatus
 from relayer_sagas.storage.records import saga_id_parts
 from relayer_sagas.storage.tables import ENVELOPE_COLUMNS
 from relayer_sagas.testing.database.snapshots import SEQUENCES, Rows, Snapshot
-from relayer_sagas.testing.exploration.situation import Situation, delay_of, earlier_timers, is_held, place_in_group
-from relayer_sagas.testing.focus import Focus
+from relayer_sagas.testing.exploration.situation import (
+    Situation,
+    delay_of,
+    is_deferred,
+    is_held,
+    is_put_off,
+    place_in_group,
+)
+from relayer_sagas.testing.focus import Detail, View
 from relayer_sagas.testing.sandbox import Sandbox, Send
 
 _OUTBOX, _INBOX, _HISTORY = "relayer_outbox", "relayer_inbox", "relayer_history"
@@ -21,11 +28,13 @@ _UNDONE = {Role.MESSAGE: (Outcome.APPLIED, Outcome.REJECTED), Role.STEP: (Outcom
 
 
 class Describer:
-    """For one search: the focus must not grow while it is in use."""
+    """For one search, with the focus as it was when that began."""
 
-    def __init__(self, sandbox: Sandbox, columns: dict[str, list[str]], start: Snapshot, focus: Focus) -> None:
+    def __init__(
+        self, sandbox: Sandbox, columns: dict[str, list[str]], start: Snapshot, details: set[Detail], views: list[View]
+    ) -> None:
         self._sandbox, self._columns, self._start = sandbox, columns, start
-        self._details, self._views = set(focus.details), list(focus.views)
+        self._details, self._views = set(details), list(views)
         # A dead letter ends its order, and the inbox says all that saga_last_delivery does.
         self._apart = {_OUTBOX, _INBOX, _HISTORY, SEQUENCES, "relayer_dead_letters"}
         hidden = {"saga_last_delivery"}
@@ -42,12 +51,20 @@ class Describer:
             if any(each.undoes or any(each.steps.values()) for each in catalog.definitions_of(store))
         }
 
-    def lines(self, situation: Situation) -> list[str]:
-        lines = [*self._tables(situation.tables), *self._outbox(situation), *self._history(situation)]
-        lines += self._sends(situation.sends)
+    def stored(self, situation: Situation) -> list[str]:
+        """All but the waiting messages, the inbox and the sends."""
+        lines = [*self._tables(situation.tables), *self._history(situation)]
         if "time" in self._details:
             lines.append(f"now {situation.now.timestamp()}")
         return lines
+
+    def lines(self, situation: Situation) -> list[str]:
+        return [*self.stored(situation), *self.outbox(situation), *self.sends(situation.sends)]
+
+    def send(self, send: Send) -> str:
+        if "envelopes" in self._details:
+            return f"{_content(send.envelope)} {_identity(send.envelope)}"
+        return _content(send.envelope)
 
     def inbox(self, situation: Situation) -> list[str]:
         """An identity matters only while something could send its id again."""
@@ -65,7 +82,8 @@ class Describer:
                 yield from (f"{name!r} {[row[index] for index in shown]!r}" for row in rows)
         yield from (f"sequence {row!r}" for row in tables[SEQUENCES] if "relayer_" not in row[0])
 
-    def _outbox(self, situation: Situation) -> Iterator[str]:
+    def outbox(self, situation: Situation) -> Iterator[str]:
+        """A line for each waiting message."""
         waiting, dated = situation.waiting, self._sandbox.dated
         for each in waiting:
             row = each.row
@@ -82,14 +100,14 @@ class Describer:
                 row.link,
                 row.attempts,
                 is_held(each),
+                is_deferred(each),
             ]
             facts.append(row.order_group and place_in_group(each, waiting) + 1)
             if delay := delay_of(each):
                 facts.append(str(each.due_at if row.envelope.id in dated else delay))
-                facts += sorted(f"{o.row.envelope.id} {o.row.consumer}" for o in earlier_timers(each, waiting, dated))
-            if "time" in self._details and (delay or row.attempts or is_held(each)):
-                moment = row.held_since or each.due_at
-                facts.append(moment and moment.timestamp())
+            if "time" in self._details and (delay or row.attempts or is_put_off(each)):
+                moments = (row.held_since or each.due_at, row.deferred_since)
+                facts += [moment and moment.timestamp() for moment in moments]
             yield f"waiting {_content(row.envelope)} {_identity(row.envelope)} {facts!r}"
 
     def _history(self, situation: Situation) -> Iterator[str]:
@@ -117,13 +135,8 @@ class Describer:
             for place, entry in enumerate(entries):
                 yield f"history {saga_id!r} {place} {[entry[name] for name in shown]!r}"
 
-    def _sends(self, sends: tuple[Send, ...]) -> Iterator[str]:
-        def text(send: Send) -> str:
-            if "envelopes" in self._details:
-                return f"{_content(send.envelope)} {_identity(send.envelope)}"
-            return _content(send.envelope)
-
-        counts = Counter(send.kind for send in sends)
+    def sends(self, sends: tuple[Send, ...]) -> Iterator[str]:
+        counts, text = Counter(send.kind for send in sends), self.send
         yield from (f"sent {text(send)}" for send in sends if counts[send.kind] == 1)
         yield from (f"sent many {kind.name!r}" for kind, count in counts.items() if count > 1)
         for number, view in enumerate(self._views):

@@ -2,10 +2,19 @@
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from relayer_sagas.testing.database.scratch import Waiting
 from relayer_sagas.testing.database.snapshots import Snapshot
 from relayer_sagas.testing.sandbox import Send
+
+
+class Spent(NamedTuple):
+    """What an order has had so far, of the things that it may have only so often."""
+
+    crashes: int = 0
+    duplicates: int = 0
+    long_delays: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,10 +23,20 @@ class Situation:
     waiting: list[Waiting]
     sends: tuple[Send, ...]
     now: datetime
+    spent: Spent
 
 
 def is_held(each: Waiting) -> bool:
     return each.row.held_since is not None
+
+
+def is_deferred(each: Waiting) -> bool:
+    return each.row.deferred_since is not None and not is_held(each)
+
+
+def is_put_off(each: Waiting) -> bool:
+    """Held or deferred: it comes again and again, up to its consumer's limit."""
+    return is_held(each) or is_deferred(each)
 
 
 def delay_of(each: Waiting) -> timedelta | None:
@@ -25,7 +44,7 @@ def delay_of(each: Waiting) -> timedelta | None:
     if (
         each.row.attempts
         or each.row.order_group
-        or is_held(each)
+        or is_put_off(each)
         or each.due_at is None
         or each.due_at <= each.created_at
     ):
@@ -38,33 +57,23 @@ def place_in_group(each: Waiting, waiting: list[Waiting]) -> int:
     return 0 if line is None else [other for other in waiting if other.row.order_group == line].index(each)
 
 
-def earlier_timers(timer: Waiting, waiting: list[Waiting], dated: set[str]) -> list[Waiting]:
-    """Those that fall due before this one, however long each delivery so far has taken.
+def is_plain(each: Waiting) -> bool:
+    """An ordinary message on its first attempt."""
+    row = each.row
+    return not (row.self_addressed or row.link or row.attempts or is_put_off(each) or delay_of(each))
 
-    A shorter timer that was set later is not among them: the message that set it may have been slow.
+
+def ready(waiting: list[Waiting]) -> list[Waiting]:
+    """In the order that a harness would take them: messages, then retries and timers by their times.
+
+    No timer waits for an earlier one: after any delay both are due, and two workers may commit them in either order.
     """
-    delay, found = delay_of(timer), []
-    if delay is None:
-        return []
-    for other in waiting:
-        other_delay = delay_of(other)
-        if other_delay is None or other is timer:
-            continue
-        dates = [each.row.envelope.id in dated for each in (timer, other)]
-        is_set_together = other.row.envelope.causation_id == timer.row.envelope.causation_id
-        if all(dates) or (is_set_together and other.created_at == timer.created_at):
-            is_earlier = other.created_at + other_delay < timer.created_at + delay
-        else:
-            is_earlier = not any(dates) and (other.row.seq or 0) < (timer.row.seq or 0) and other_delay < delay
-        if is_earlier:
-            found.append(other)
-    return found
-
-
-def ready(waiting: list[Waiting], dated: set[str]) -> list[Waiting]:
-    """In the order that a harness would take them: messages, then retries and timers by their times."""
-    found = [each for each in waiting if not (place_in_group(each, waiting) or earlier_timers(each, waiting, dated))]
-    later = [each for each in found if each.row.attempts or delay_of(each)]
-    return [each for each in found if each not in later] + sorted(
+    found = [each for each in waiting if not place_in_group(each, waiting)]
+    later = [each for each in found if is_for_later(each)]
+    return [each for each in found if not is_for_later(each)] + sorted(
         later, key=lambda each: each.due_at or each.created_at
     )
+
+
+def is_for_later(each: Waiting) -> bool:
+    return bool(each.row.attempts or delay_of(each) or is_deferred(each))

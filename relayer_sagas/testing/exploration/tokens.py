@@ -1,10 +1,8 @@
 """Ids and timestamps in text: telling generated ones from data, and naming them so that equal states read alike."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
-from hashlib import blake2b
 
 _TOKEN = re.compile(
     r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{16,}|\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d{1,6})?)"
@@ -19,6 +17,16 @@ def _spelled(token: str) -> str:
     if ":" not in token:
         return token.replace("-", "")
     return f"{token[:10]} {token[11:19]}.{token[20:]:0<6}"
+
+
+def skeleton(lines: Iterable[str]) -> list[str]:
+    """Without any id or timestamp."""
+    return sorted(_TOKEN.sub("*", line) for line in lines)
+
+
+def holds_time_after(lines: Iterable[str], moment: datetime) -> bool:
+    tokens = (token for line in lines for token in _TOKEN.findall(line) if ":" in token)
+    return any(_spelled(token) > f"{moment:%F %T}" for token in tokens)
 
 
 class Tokens:
@@ -76,27 +84,23 @@ class Tokens:
         parts[1::2] = ["*" if token in self._generated else token for token in parts[1::2]]
         return "".join(parts)
 
-    def skeleton(self, lines: Iterable[str]) -> list[str]:
-        return sorted("*".join(self.split(line)[::2]) for line in lines)
+    def holds_generated(self, lines: Iterable[str]) -> bool:
+        return any(token in self._generated for token in self.found_in(lines))
 
-    def digest(self, lines: list[str], leftovers: list[str]) -> bytes:
-        """Equal for two sets of lines only if they differ by no more than a renaming of what was generated.
+    def bases(self, line: str) -> list[str]:
+        """The generated ids and times that it holds or derives from."""
+        generated = self._generated
+        return [generated[token][0] for token in self.split(line)[1::2] if token in generated]
 
-        Ids keep their equalities, and times their order. A leftover counts unless nothing else holds its ids.
+    def renamed(self, lines: list[str]) -> dict[str, str]:
+        """Each line with names in place of what was generated. Ids keep their equalities, and times their order.
+
+        Two sets of lines come out equal only if they differ by no more than such a renaming.
         """
         generated = self._generated
-
-        def bases(line: str) -> list[str]:
-            return [generated[token][0] for token in self.split(line)[1::2] if token in generated]
-
-        uses = Counter(base for line in lines for base in bases(line))
-        for line in leftovers:
-            ids = bases(line)
-            if not ids or any(base in uses for base in ids):
-                lines = [*lines, line]
-        times = sorted(token for token in uses if ":" in token and not token.endswith(".000000"))
-        names = {token: f"t{rank}" for rank, token in enumerate(times)}
-        renamed = []
+        times = {base for line in lines for base in self.bases(line) if ":" in base and not base.endswith(".000000")}
+        names = {token: f"t{rank}" for rank, token in enumerate(sorted(times))}
+        renamed = {}
         for line in sorted(lines, key=self.masked):
             parts = self.split(line)[:]
             for index in range(1, len(parts), 2):
@@ -104,5 +108,5 @@ class Tokens:
                     base, how = generated[parts[index]]
                     name = "t" if ":" in base and base not in names else names.setdefault(base, f"#{len(names)}")
                     parts[index] = f"<{name}{how}>"
-            renamed.append("".join(parts))
-        return blake2b("\n".join(renamed).encode(errors="surrogatepass"), digest_size=16).digest()
+            renamed[line] = "".join(parts)
+        return renamed

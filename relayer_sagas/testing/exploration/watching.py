@@ -3,7 +3,8 @@
 import logging
 import re
 import sys
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from typing import Any
 
@@ -26,18 +27,26 @@ class Watch:
     def __init__(self, sandbox: Sandbox, focus: Focus, stack: ExitStack) -> None:
         self.deliveries: list[Delivery] = []
         self.read_clock = False
+        self.used_own_connection = False
+        self.on_delivery: Callable[[Delivery], None] = lambda delivery: None
         self._sandbox, self._focus = sandbox, focus
         self._watch_contexts()
         self._watch_attributes(stack)
-        self._watch_statements(sandbox.database.engine)
-        sandbox.on_new_engine = self._watch_statements
         # The failures of thousands of imagined runs would bury the report.
         logger = logging.getLogger("relayer_sagas")
         logger.addFilter(self._hush)
         stack.callback(logger.removeFilter, self._hush)
 
     def reset(self) -> None:
-        self.deliveries, self.read_clock, self._focus.is_touched = [], False, False
+        self.deliveries = []
+        self.read_clock = self.used_own_connection = self._focus.is_touched = False
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For a delivery in the middle of the one that is being watched."""
+        kept = self.deliveries, self.read_clock, self.on_delivery
+        yield
+        self.deliveries, self.read_clock, self.on_delivery = kept
 
     @property
     def kept_to_itself(self) -> bool:
@@ -51,6 +60,7 @@ class Watch:
         def init(context: BaseContext, delivery: Delivery) -> None:
             BaseContext.__init__(context, delivery)
             self.deliveries.append(delivery)
+            self.on_delivery(delivery)
 
         def now(context: BaseContext) -> datetime:
             self.read_clock = True
@@ -77,13 +87,14 @@ class Watch:
                     stack.callback(type.__delattr__, cls, name)
                 type.__setattr__(cls, name, _Watched(real, self._focus, detail))
 
-    def _watch_statements(self, engine: Engine) -> None:
+    def listen(self, engine: Engine) -> None:
         @event.listens_for(engine, "before_cursor_execute")
         def note(connection: Connection, cursor: Any, sql: str, parameters: Any, context: Any, many: bool) -> None:
             is_foreign = connection is not self._sandbox.slot.connection
             if not (is_foreign or any(map(_is_using_session, self.deliveries))):
                 return
             self._focus.is_touched = True
+            self.used_own_connection |= is_foreign
             if "relayer_history" in sql and not sql.lstrip().startswith(("INSERT", "WITH given")):
                 self._focus.on("history")
             statement = getattr(context.compiled, "statement", None)

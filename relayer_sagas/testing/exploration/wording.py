@@ -1,20 +1,27 @@
 """A step of an exploration in the application's own words."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from relayer_sagas.base.errors import RelayerError
+from relayer_sagas.base.interruptions import Defer
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.base.text import visible
+from relayer_sagas.delivery.effects import Effect
 from relayer_sagas.delivery.failure.text import summary
 from relayer_sagas.messages.declare import MessageType
 from relayer_sagas.messages.envelope import Envelope
 from relayer_sagas.messages.steps import FlowStep, step_in
 from relayer_sagas.sagas.compensation import SagaRejected
-from relayer_sagas.storage.records import Link, QueuedMessage, saga_id_parts
+from relayer_sagas.sagas.records import Role
+from relayer_sagas.storage.records import Ended, Entry, Purpose, QueuedMessage, saga_id_parts
 from relayer_sagas.testing.database.scratch import Waiting
-from relayer_sagas.testing.exploration.situation import delay_of, is_held
+from relayer_sagas.testing.exploration.choice import Choice, Meeting
+from relayer_sagas.testing.exploration.delays import LONGEST
+from relayer_sagas.testing.exploration.situation import delay_of, is_held, is_put_off
 from relayer_sagas.testing.routing import STUB
 from relayer_sagas.testing.sandbox import Sandbox, Send
 
@@ -41,16 +48,33 @@ _EVENTS = {
 class Step:
     """What one delivery did. It is put in words only if it ends up in a report."""
 
-    taken: Waiting
+    choice: Choice
     among: list[Waiting]
-    reply: int | None  # its place among several listed replies
-    is_expiry: bool  # whether a held message had outlasted its limit
+    has_other_replies: bool
     outcome: Outcome
     error: str
     sends: tuple[Send, ...]
     timeouts: tuple[str, ...]  # that it set
     ending: str  # what became of the saga, if anything did
     flow_step: str | None  # the one that it ran
+    other: "Step | None" = None  # the delivery that it met
+    stale: Sequence[str] = ()  # the tables that it read before that one changed them
+
+
+def step_of(
+    choice: Choice,
+    among: list[Waiting],
+    has_other_replies: bool,
+    outcome: Outcome,
+    error: BaseException | None,
+    effects: Sequence[Effect],
+    sends: tuple[Send, ...],
+) -> Step:
+    timeouts = tuple(each.timeout for each in effects if type(each) is QueuedMessage and each.timeout)
+    named = next((each.step for each in effects if type(each) is Entry and each.role == Role.STEP), None)
+    ending = _ending(effects, choice.taken.row, outcome)
+    why = "deferred" if isinstance(error, Defer) else error_text(outcome, error)
+    return Step(choice, among, has_other_replies, outcome, why, sends, timeouts, ending, named)
 
 
 def shown(value: object) -> str:
@@ -63,53 +87,47 @@ def _cut(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[:length]}..."
 
 
-def name_of_step(sandbox: Sandbox, taken: Waiting, among: list[Waiting], reply: int | None, is_expiry: bool) -> str:
-    """What `replay` knows a step by. It holds no id, so it means the same in every run."""
-    label = _label(sandbox, taken.row)
-    number = [each for each in among if _label(sandbox, each.row) == label].index(taken) + 1
-    label += f" #{number}" if number > 1 else ""
-    return label + (" expires" if is_expiry else "") + ("" if reply is None else f" reply {reply + 1}")
-
-
-def _own_step(sandbox: Sandbox, row: QueuedMessage) -> FlowStep | None:
+def own_step(sandbox: Sandbox, row: QueuedMessage) -> FlowStep | None:
     return None if row.envelope.type in sandbox.router.types else step_in(row.envelope.type)
 
 
-def _label(sandbox: Sandbox, row: QueuedMessage) -> str:
-    if row.link == Link.NOTICE:
-        return "ChildEnded"
-    if own := _own_step(sandbox, row):
-        return f"{own.action} {own.name}"
-    kind = sandbox.router.types[row.envelope.type]
-    if kind.cls is SagaRejected:
-        return "on_rejected"
-    if row.self_addressed:
-        return f"undo {kind.cls.__name__}" if row.undo else f"timeout {row.timeout}"
-    is_shared = len(sandbox.router.consumers_of(kind.name)) > 1
-    return f"{kind.cls.__name__} to {row.consumer}" if is_shared else kind.cls.__name__
-
-
 def sentence(sandbox: Sandbox, step: Step) -> str:
-    row, delay = step.taken.row, delay_of(step.taken)
-    kind, own = sandbox.router.types.get(row.envelope.type), _own_step(sandbox, row)
+    if step.other is None:
+        return _sentence(sandbox, step)
+    own, other = _sentence(sandbox, step), _sentence(sandbox, step.other)
+    if step.choice.meeting is Meeting.DURING:
+        return f"{own}. During its outside call, {other}"
+    read = f", after that one has read {shown(', '.join(step.stale))}" if step.stale else ""
+    return f"{own}. At the same time, and committing first{read}: {other}"
+
+
+def _sentence(sandbox: Sandbox, step: Step) -> str:
+    taken, way = step.choice.taken, step.choice.way
+    row, delay = taken.row, delay_of(taken)
+    kind, own = sandbox.router.types.get(row.envelope.type), own_step(sandbox, row)
     message = shown(_message(sandbox, kind, row.envelope)) if kind else ""
     sends = ", ".join(shown(_message(sandbox, send.kind, send.envelope)) for send in step.sends)
     if row.consumer == STUB and step.outcome is Outcome.APPLIED:
-        return f"{message} is answered with {sends}" if sends else f"{message} is never answered"
+        twice = ""
+        if way.repeated:
+            numbers = " and ".join(str(place + 1) for place in way.repeated)
+            twice = ", which arrives twice" if len(step.sends) == 1 else f"; number {numbers} arrives twice"
+        return f"{message} is answered with {sends}{twice}" if sends else f"{message} is never answered"
     if own:
         event = f"{row.consumer} {_EVENTS[own.action].format(own.name)} of {row.key}" + (
-            " again" if row.attempts else ""
+            " again" if row.attempts or is_put_off(taken) else ""
         )
     elif kind is None:
         name, _, key = saga_id_parts(row.sender or "\t\t")
         event = f"{row.consumer} hears that its child {f'{name} {key}'.strip()} has ended"
-    elif step.is_expiry:
-        event = f"{message} has been held to its limit; {row.consumer} tries it a last time"
+    elif way.is_expiry:
+        how = "held" if is_held(taken) else "deferred"
+        event = f"{message} has been {how} to its limit; {row.consumer} tries it a last time"
     elif kind.cls is SagaRejected:
         event = f"{row.consumer} finishes compensating"
     elif row.undo:
         event = f"{row.consumer} compensates {message}"
-    elif row.attempts or is_held(step.taken):
+    elif row.attempts or is_put_off(taken):
         event = f"{row.consumer} gets {message} again"
     elif row.timeout:
         event = f"the timeout {row.timeout!r} fires after {_duration(delay)}; {row.consumer} gets {message}"
@@ -118,7 +136,12 @@ def sentence(sandbox: Sandbox, step: Step) -> str:
     event += f", for the step {step.flow_step!r}" if step.flow_step and not own else ""
     results = [f"sends {sends}"] if sends else []
     results += [f"sets the timeout {name!r}" for name in step.timeouts] + ([step.ending] if step.ending else [])
-    if step.outcome is Outcome.LATE and own:
+    event = f"{_duration(way.delay)} later, {event}" if way.delay else event
+    if way.dies:
+        results = ["its worker dies before the commit"]
+    elif step.outcome is Outcome.POSTPONED and step.error:
+        results = ["defers it"]
+    elif step.outcome is Outcome.LATE and own:
         event = f"{row.consumer} drops the step {own.name!r} of {row.key}, whose flow is no longer active"
     elif step.outcome is Outcome.LATE:
         event, results = f"{event}, late", results or ["sends nothing"]
@@ -142,7 +165,20 @@ def _message(sandbox: Sandbox, kind: MessageType, envelope: Envelope) -> Any:
 
 def _duration(delay: timedelta | None) -> str:
     seconds = delay.total_seconds() if delay else 0
+    if delay == LONGEST:
+        return "eleven years"
     for unit, length in (("d", 86_400), ("h", 3_600), ("min", 60)):
         if seconds and seconds % length == 0:
             return f"{seconds / length:g} {unit}"
-    return f"{seconds:g} s"
+    return f"{seconds:g} s" if seconds < 60 else str(delay)
+
+
+def _ending(effects: Sequence[Effect], row: QueuedMessage, outcome: Outcome) -> str:
+    if row.purpose is Purpose.COMPENSATION or outcome is not Outcome.APPLIED:
+        return ""
+    for effect in effects:
+        if type(effect) is Entry and effect.reason is not None:
+            return f"rejects the saga ({effect.reason})"
+        if type(effect) is QueuedMessage and effect.undo and row.purpose not in (Purpose.STEP, Purpose.NOTICE):
+            return f"rejects the saga ({json.loads(effect.undo)['reason']})"
+    return "completes the saga" if any(type(effect) is Ended for effect in effects) else ""

@@ -1,37 +1,37 @@
-"""The application as a graph: from any situation, run one delivery on the real code and see where it leads."""
+"""The application under exploration: what could happen in a situation, and whether an ending is right."""
 
 import inspect
-import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import partial
-from typing import Any
+from functools import cache
+from itertools import combinations, permutations
 
 from sqlalchemy import URL, MetaData
 
 from relayer_sagas.app.relayer import BaseRelayer
 from relayer_sagas.base.outcomes import Outcome
-from relayer_sagas.messages.declare import message_type, message_types
-from relayer_sagas.sagas.records import Role
-from relayer_sagas.storage.records import Ended, Entry, Purpose, QueuedMessage, digest, saga_id_parts
+from relayer_sagas.messages.steps import step_in
+from relayer_sagas.storage.records import QueuedMessage, saga_id_parts
 from relayer_sagas.testing.database.scratch import Waiting
-from relayer_sagas.testing.database.snapshots import snapshots_of
 from relayer_sagas.testing.errors import HarnessError
-from relayer_sagas.testing.exploration.fingerprint import Describer
-from relayer_sagas.testing.exploration.situation import Situation, delay_of, is_held, ready
-from relayer_sagas.testing.exploration.tokens import Tokens
-from relayer_sagas.testing.exploration.watching import Watch
-from relayer_sagas.testing.exploration.wording import Step, error_text, shown
+from relayer_sagas.testing.exploration.choice import Choice, Meeting, Way
+from relayer_sagas.testing.exploration.delays import LONGEST, delays_that_matter
+from relayer_sagas.testing.exploration.description import Describer
+from relayer_sagas.testing.exploration.overlap import Footprint, Kind, before_waiting
+from relayer_sagas.testing.exploration.replies import Listed, Replies
+from relayer_sagas.testing.exploration.situation import Situation, Spent, delay_of, is_plain, is_put_off, ready
+from relayer_sagas.testing.exploration.stage import Run, Stage
+from relayer_sagas.testing.exploration.tokens import holds_time_after, skeleton
+from relayer_sagas.testing.exploration.wording import Step, shown, step_of
+from relayer_sagas.testing.focus import Detail
 from relayer_sagas.testing.harness import ExploringHarness, Harness
 from relayer_sagas.testing.loop import Loop
-from relayer_sagas.testing.routing import messages_in
+from relayer_sagas.testing.routing import STUB
 
-# Odd in every unit, so that whatever is read off the clock comes out different.
-_CLOCK_SHIFT = timedelta(days=4_000, hours=11, minutes=31, seconds=17, microseconds=1)
-
-Replies = Mapping[Any, Callable[[Any], Iterable[object]] | Sequence[object]]
+_THOROUGH_LOOKS = 3  # at each kind of delivery that reads the clock, before one long delay stands for all
 
 
 @dataclass(frozen=True)
@@ -39,20 +39,35 @@ class Scenario:
     app: BaseRelayer
     start: list[object]
     check: Callable[[Harness], object] | None
-    replies: Replies
+    replies: Listed
     setup: Callable[[Harness], object] | None
     url: str | URL | None
     metadata: MetaData | Iterable[MetaData]
     allow_active: bool
+    crashes: int
+    duplicates: int
+    overlap: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Move:
-    step: Step
-    to: Situation
-    key: bytes
-    error: BaseException | None
+    source: Situation
+    choice: Choice
+    run: Run
     is_local: bool  # whether it commutes with every other move
+
+    @property
+    def is_idle(self) -> bool:
+        return self.run.after is self.source
+
+    @property
+    def step(self) -> Step:
+        return _step(self.source, self.choice, self.run)
+
+    @property
+    def dead_letter(self) -> BaseException | None:
+        runs = filter(None, (self.run.other, self.run))
+        return next((each.error for each in runs if each.outcome is Outcome.DEAD_LETTERED), None)
 
 
 @dataclass(frozen=True)
@@ -63,7 +78,7 @@ class Problem:
 
 class World:
     def __init__(self, scenario: Scenario, stack: ExitStack) -> None:
-        self._scenario, self._stack = scenario, stack
+        self.scenario, self._stack = scenario, stack
         harness = self._harness = stack.enter_context(
             ExploringHarness(scenario.app, scenario.url, metadata=scenario.metadata)
         )
@@ -76,9 +91,7 @@ class World:
             raise HarnessError("setup left a fault waiting, which would strike in one order only. Use it in a Harness.")
         if harness.dead_letters():
             raise HarnessError("setup left a dead letter. Discard it there, or start from a state without one.")
-        self.unasked = {kind for annotation in scenario.replies for kind in message_types(annotation)}
-        for annotation, replies in scenario.replies.items():
-            harness.stub(annotation, partial(self._reply, replies))
+        self.replies = Replies(harness, scenario.replies)
         for message in scenario.start:
             harness.send(message, run=False)
         if not harness.pending():
@@ -87,62 +100,157 @@ class World:
             )
 
         self.focus = harness.new_focus()
-        self._watch = Watch(sandbox, self.focus, stack)
-        self._effects: list[object] = []
-        sandbox.on_commit = self._effects.extend
-        self._snapshots = sandbox.call(snapshots_of, sandbox.slot)
-        stack.callback(self._snapshots.close)
-        self.start = sandbox.call(self._look)
-        self._choice, self._choices = 0, 1
-        self._misuse: BaseException | None = None
-        self.refocus()
+        self.has_spared_holds = False  # whether a limit was taken to outlast a message in flight
+        self._stage = sandbox.call(Stage, sandbox, self.focus, self.replies, stack)
+        self._stage.records_statements = scenario.overlap
+        self.start = sandbox.call(self._stage.look, Spent())
+        self._clock_looks = Counter[object]()
+        self._deciders: set[object] = set()
 
-    def refocus(self) -> bytes:
-        """Forget what was learnt under a narrower focus. Returns the key of the start."""
-        self._describer = Describer(self.sandbox, self._snapshots.columns, self.start.tables, self.focus)
-        tokens = self._tokens = Tokens()
-        tokens.add_data(tokens.found_in(repr(row) for rows in self.start.tables.values() for row in rows))
-        self.sandbox.router.made_id = tokens.add_generated
-        return tokens.digest(self._describer.lines(self.start), self._describer.inbox(self.start))
+    def describer(self, without: Detail | None = None) -> Describer:
+        details = self.focus.details - {without}
+        return Describer(self.sandbox, self._stage.snapshots.columns, self.start.tables, details, self.focus.views)
 
-    def moves(self, situation: Situation, key: bytes, *, reduce: bool) -> list[Move]:
-        """Every move; or with `reduce`, only those of one message, if they commute with all the others.
+    # Moves
 
-        That loses no final state: the message cannot be taken away, so every order has it somewhere, and it
-        could as well have come first.
-        """
-        candidates = ready(situation.waiting, self.sandbox.dated)
-        reduce = reduce and "duplicates" not in self.focus.details
-        found: list[Move] = []
-        for each in sorted(candidates, key=lambda each: not self._may_be_local(each)):
-            moves = self.moves_of(situation, key, each)
-            if reduce and moves and all(move.is_local for move in moves):
-                return moves
-            found += moves
-        return found + list(self._expiries(situation, found))
+    def move(self, situation: Situation, choice: Choice) -> Move:
+        run, taken = self.sandbox.call(self._stage.run, situation, choice), choice.taken
+        if choice.way.delay == LONGEST and run.after is not situation:
+            run = replace(run, after=replace(run.after, spent=run.after.spent._replace(long_delays=1)))
+        written = [effect for effect in run.effects if type(effect) is QueuedMessage]
+        is_local = (
+            run.outcome is Outcome.APPLIED
+            and run.kept_to_itself
+            and choice.other is None
+            and self.may_be_local(taken)
+            and not any(new.order_group or new.at or new.delay for new in written)
+            and not any(self.focus.orders(send) for send in run.sends)
+        )
+        if run.outcome is Outcome.DUPLICATE and self.may_be_local(taken):
+            self.focus.on("duplicates")  # of two messages with one id, it matters which comes first
+        return Move(situation, choice, run, is_local)
 
-    def first_moves(self, situation: Situation, key: bytes, arrange: Callable[[list[Waiting]], None]) -> list[Move]:
-        """The moves of the first message that has any, once `arrange` has put them in order."""
-        candidates = ready(situation.waiting, self.sandbox.dated)
-        if all(is_held(each) or delay_of(each) for each in candidates) and any(map(is_held, candidates)):
-            return self.moves(situation, key, reduce=False)
-        arrange(candidates)
-        return next(filter(None, (self.moves_of(situation, key, each) for each in candidates)), [])
+    def plain_moves(self, situation: Situation, taken: Waiting) -> list[Move]:
+        """One for each listed reply."""
+        first = self.move(situation, Choice(taken))
+        return [first, *(self.move(situation, Choice(taken, Way(reply))) for reply in range(1, first.run.replies))]
 
-    def moves_of(self, situation: Situation, key: bytes, taken: Waiting) -> list[Move]:
-        """One for each listed reply. None for a held message that is only held again."""
-        moves = [self.sandbox.call(self._move, situation, taken, 0, False)]
-        moves += [self.sandbox.call(self._move, situation, taken, reply, False) for reply in range(1, self._choices)]
-        return [move for move in moves if not (is_held(taken) and move.key == key)]
+    def moves_of(self, situation: Situation, taken: Waiting) -> list[Move]:
+        """All that involve no other message, and change anything."""
+        plain = self.plain_moves(situation, taken)
+        odd = [self.move(situation, Choice(taken, way)) for move in plain for way in self._other_ways(move)]
+        return [move for move in (*plain, *odd) if not move.is_idle]
 
-    def judge(self, situation: Situation) -> Problem | None:
-        """Call the check where nothing is left to do."""
-        self.sandbox.call(self._enter, situation)
-        active = [] if self._scenario.allow_active else list(self._active())
+    def has_joint_moves(self, situation: Situation) -> bool:
+        return self.scenario.overlap or any(is_put_off(each) or self._calls_out(each) for each in situation.waiting)
+
+    def joint_moves(self, situation: Situation, moves: list[Move]) -> list[Move]:
+        """Those that depend on what the other messages do, given every message's own moves."""
+        return [*self.expiries(situation, moves), *self._meetings(situation, moves)]
+
+    def all_moves(self, situation: Situation) -> list[Move]:
+        moves = [move for each in ready(situation.waiting) for move in self.moves_of(situation, each)]
+        return moves + self.joint_moves(situation, moves)
+
+    def expiries(self, situation: Situation, moves: list[Move]) -> Iterator[Move]:
+        """A hold or a deferral outlasts every message in flight, and every timer that is shorter than its limit."""
+        delays = [(delay_of(move.choice.taken) or timedelta(0)) + move.choice.way.delay for move in moves]
+        for each in filter(is_put_off, situation.waiting):
+            if all(delay >= self._stage.hold_limit(each.row) for delay in delays):
+                move = self.move(situation, Choice(each, Way(is_expiry=True)))
+                if move.run.outcome is not Outcome.POSTPONED:  # a flow holds an early message without a limit
+                    yield move
+            else:
+                self.has_spared_holds = True
+
+    def may_be_local(self, each: Waiting) -> bool:
+        return (
+            is_plain(each) and self.sandbox.runner(each.row.consumer).consumer.stateful_for(each.row.envelope) is None
+        )
+
+    def _calls_out(self, each: Waiting) -> bool:
+        return self.sandbox.runner(each.row.consumer).runs_beside(each.row)
+
+    def _other_ways(self, move: Move) -> Iterator[Way]:
+        taken, way, spent = move.choice.taken, move.choice.way, move.source.spent
+        places = range(len(move.run.sends) if taken.row.consumer == STUB else 0)
+        for count in range(1, min(self.scenario.duplicates - spent.duplicates, len(places)) + 1):
+            yield from (way._replace(repeated=each) for each in combinations(places, count))
+        # Any other attempt that dies is rolled back whole.
+        if spent.crashes < self.scenario.crashes and (move.run.used_own_connection or self._calls_out(taken)):
+            yield way._replace(dies=True)
+        if move.run.read_clock:
+            yield from (way._replace(delay=delay) for delay in self._delays(move))
+
+    def _delays(self, move: Move) -> list[timedelta]:
+        row, describer = move.choice.taken.row, self.describer(without="time")
+        kind = (row.consumer, row.envelope.type, move.run.outcome, tuple(send.kind for send in move.run.sends))
+
+        @cache
+        def lines_after(delay: timedelta) -> list[str]:
+            late = replace(move.choice, way=move.choice.way._replace(delay=delay))
+            run = self.move(move.source, late).run if delay else move.run
+            return [run.outcome, *describer.lines(run.after), *map(describer.send, run.sends)]
+
+        def result_after(delay: timedelta) -> str:
+            return repr(skeleton(lines_after(delay)))
+
+        self._clock_looks[kind] += 1
+        delays: list[timedelta] | None = []
+        is_thorough = kind in self._deciders or self._clock_looks[kind] <= _THOROUGH_LOOKS
+        if is_thorough or result_after(LONGEST) != result_after(timedelta(0)):
+            delays = delays_that_matter(result_after)
+        if delays != []:
+            self._deciders.add(kind)
+            self.focus.on("time")
+        if delays or move.source.spent.long_delays:
+            return delays or []
+        # One that only keeps the time may be late too, which a later delivery could tell.
+        is_kept = delays is None or holds_time_after(lines_after(LONGEST), move.source.now + LONGEST / 2)
+        return [LONGEST] if is_kept else []
+
+    def _meetings(self, situation: Situation, moves: list[Move]) -> Iterator[Move]:
+        if not (self.scenario.overlap or any(self._calls_out(move.choice.taken) for move in moves)):
+            return
+        plain = [
+            (move.choice, Footprint.of(move.run.statements, situation.tables, move.run.after.tables))
+            for move in moves
+            if move.choice.way == Way(move.choice.way.reply)
+        ]
+        for (one, mine), (other, theirs) in permutations(plain, 2):
+            row, other_row = one.taken.row, other.taken.row
+            if row is other_row or self._take_turns(row, other_row):
+                continue
+            if self._calls_out(one.taken) and mine.shares_rows(theirs, mine.changed):
+                yield self.move(situation, replace(one, other=other, meeting=Meeting.DURING))
+            is_one_saga = row.saga_id is not None and row.saga_id == other_row.saga_id
+            if is_one_saga and not (self._calls_out(one.taken) or self._calls_out(other.taken)):
+                continue  # the state's version makes one of them run again
+            reads = [each for each in before_waiting(mine, theirs) if each.kind is Kind.READ]
+            if any(each.tables & theirs.changed and not each.loads_state for each in reads):
+                yield self.move(situation, replace(one, other=other, meeting=Meeting.OVERLAP))
+
+    def _take_turns(self, one: QueuedMessage, other: QueuedMessage) -> bool:
+        """Whether a limit lets only one of them run at a time."""
+        steps = [
+            own.name if (own := step_in(row.envelope.type)) and own.action == "step" else None for row in (one, other)
+        ]
+        return one.consumer == other.consumer and any(
+            (limit.count, limit.per) == (1, None)
+            and all(map(limit.covers, steps))
+            and limit.owner(one.envelope.tenant) == limit.owner(other.envelope.tenant)
+            for limit in self.sandbox.runner(one.consumer).consumer.settings.limits
+        )
+
+    # Endings
+
+    def judge(self, situation: Situation, active: Sequence[str]) -> Problem | None:
+        """Call the check where nothing is left to do. `active` is what `left_active` says of the same tables."""
+        self.sandbox.call(self._stage.enter, situation)
         stuck = f"{', '.join(active)} {'is' if len(active) == 1 else 'are'} still active, and nothing is left to wake"
         stuck += f" {'it' if len(active) == 1 else 'them'}. Set a timeout, or pass allow_active=True if that is meant."
         try:
-            if self._scenario.check and self._call(self._scenario.check) is False:
+            if self.scenario.check and self._call(self.scenario.check) is False:
                 raise AssertionError("it returned False")
         except (KeyboardInterrupt, SystemExit, HarnessError):
             raise
@@ -150,8 +258,19 @@ class World:
             text = "\n".join(shown(line) for line in f"{type(error).__name__}: {error}".removesuffix(": ").splitlines())
             return Problem(f"The check failed: {text}" + (f"\nAlso, {stuck}" if active else ""), error)
         finally:
-            self.sandbox.call(self._snapshots.take)
+            self.sandbox.call(self._stage.snapshots.take)
         return Problem(stuck) if active else None
+
+    def left_active(self, situation: Situation) -> list[str]:
+        if self.scenario.allow_active:
+            return []
+        self.sandbox.call(self._stage.enter, situation)
+        found = []
+        for saga_id in self.sandbox.call(self.sandbox.active_saga_ids):
+            name, tenant, key = saga_id_parts(saga_id)
+            store = self.sandbox.wiring.catalog.named(name)
+            found.append(shown(f"{store.cls.__name__ if store else name} {key}" + (f" of {tenant}" if tenant else "")))
+        return found
 
     def _call(self, function: Callable[[Harness], object]) -> object:
         result = function(self._harness)
@@ -161,121 +280,9 @@ class World:
         self._loop = self._loop or self._stack.enter_context(Loop())
         return self._loop.run(lambda: result)
 
-    def _reply(self, replies: Any, command: object) -> object:
-        try:
-            self.unasked.discard(message_type(type(command)))
-            listed = self.sandbox.runtime.call(replies, command) if callable(replies) else replies
-            listed = list(listed) if isinstance(listed, Iterator) else listed
-            if not isinstance(listed, list | tuple) or not listed:
-                raise HarnessError(
-                    f"The replies to {type(command).__name__} must be a list of what could happen, such as "
-                    f"[Accepted(...), Refused(...), None], not {shown(repr(listed))}."
-                )
-            self._choices = len(listed)
-            for each in messages_in(listed[self._choice]):
-                message_type(type(each))
-            return listed[self._choice]
-        except Exception as error:
-            self._misuse = error  # the test's own mistake, which no failure policy should see
-            raise
 
-    def _may_be_local(self, each: Waiting) -> bool:
-        row = each.row
-        is_plain = not (row.self_addressed or row.link or row.attempts or is_held(each) or delay_of(each))
-        return is_plain and self.sandbox.runner(row.consumer).consumer.stateful_for(row.envelope) is None
-
-    def _expiries(self, situation: Situation, moves: list[Move]) -> Iterator[Move]:
-        """A hold outlasts every message in flight, and every timer that is shorter than its limit."""
-        delays = [delay_of(move.step.taken) for move in moves]
-        for each in filter(is_held, situation.waiting):
-            if all(delay is not None and delay >= self._hold_limit(each.row) for delay in delays):
-                move = self.sandbox.call(self._move, situation, each, 0, True)
-                if move.step.outcome is not Outcome.POSTPONED:  # a flow holds an early message without a limit
-                    yield move
-
-    def _hold_limit(self, row: QueuedMessage) -> timedelta:
-        return timedelta(seconds=self.sandbox.runner(row.consumer).consumer.settings.policy.hold_limit)
-
-    def _move(self, situation: Situation, taken: Waiting, reply: int, is_expiry: bool) -> Move:
-        tokens, describer, focus, row = self._tokens, self._describer, self.focus, taken.row
-        tokens.add_derived(digest(row.scope, row.envelope.id), row.envelope.id, row.scope)
-        outcome, error, after = self._deliver(situation, taken, reply, is_expiry, timedelta(0))
-        effects, read_clock, sends = self._effects[:], self._watch.read_clock, after.sends[len(situation.sends) :]
-        written = [effect for effect in effects if type(effect) is QueuedMessage]
-        is_local = (
-            outcome is Outcome.APPLIED
-            and self._may_be_local(taken)
-            and self._watch.kept_to_itself
-            and not any(new.order_group or new.at or new.delay for new in written)
-            and not any(focus.orders(send) for send in sends)
-        )
-        if outcome is Outcome.DUPLICATE and self._may_be_local(taken):
-            focus.on("duplicates")  # of two messages with one id, it matters which comes first
-        timeouts = tuple(new.timeout for new in written if new.timeout)
-        named = next((effect.step for effect in effects if type(effect) is Entry and effect.role == Role.STEP), None)
-        described = (outcome, error_text(outcome, error), sends, timeouts, _ending(effects, row, outcome), named)
-        step = Step(taken, situation.waiting, reply if self._choices > 1 else None, is_expiry, *described)
-
-        lines, inbox = describer.lines(after), describer.inbox(after)
-        tokens.add_data([row.scope])
-        unknown, doubts_clock = tokens.unknown_in(lines + inbox), read_clock and "time" not in focus.details
-        if unknown or doubts_clock:
-            # What differs in a second run was generated. If more than tokens differ, the step decides by the clock.
-            second = self._deliver(situation, taken, reply, is_expiry, _CLOCK_SHIFT * doubts_clock)[2]
-            second_lines = describer.lines(second)
-            tokens.classify(unknown, tokens.found_in(second_lines + describer.inbox(second)))
-            if doubts_clock and tokens.skeleton(lines) != tokens.skeleton(second_lines):
-                focus.on("time")
-        return Move(step, after, tokens.digest(lines, inbox), error, is_local)
-
-    def _deliver(
-        self, situation: Situation, taken: Waiting, reply: int, is_expiry: bool, shift: timedelta
-    ) -> tuple[Outcome, BaseException | None, Situation]:
-        sandbox, held_since = self.sandbox, taken.row.held_since
-        row = self._snapshots.restore_claiming(situation.tables, taken.row)
-        sandbox.now, sandbox.sends = situation.now, list(situation.sends)
-        if held_since is None:
-            sandbox.now = max(sandbox.now, taken.due_at or sandbox.now)
-        elif is_expiry:
-            sandbox.now = max(sandbox.now, held_since + self._hold_limit(taken.row))
-        sandbox.now += shift
-        if held_since and not is_expiry:
-            row.held_since = sandbox.now  # expiry is a move of its own, wherever timers have taken the clock
-        self._choice, self._choices = reply, 1
-        self._effects.clear()
-        self._watch.reset()
-        attempt = sandbox.deliver(row)
-        if self._misuse:
-            raise self._misuse
-        for effect in self._effects:
-            if type(effect) is QueuedMessage and effect.self_addressed:
-                self._tokens.add_generated(effect.envelope.id)
-        after = self._look()
-        if held_since and attempt.outcome is Outcome.POSTPONED:
-            after = replace(after, tables=situation.tables, waiting=situation.waiting, now=situation.now)
-        return attempt.outcome, attempt.error, after
-
-    def _enter(self, situation: Situation) -> None:
-        self._snapshots.restore(situation.tables)
-        self.sandbox.now, self.sandbox.sends = situation.now, list(situation.sends)
-
-    def _look(self) -> Situation:
-        sandbox, tables = self.sandbox, self._snapshots.take()
-        return Situation(tables, self._snapshots.waiting(tables), tuple(sandbox.sends), sandbox.now)
-
-    def _active(self) -> Iterator[str]:
-        for saga_id in self.sandbox.call(self.sandbox.active_saga_ids):
-            name, tenant, key = saga_id_parts(saga_id)
-            store = self.sandbox.wiring.catalog.named(name)
-            yield shown(f"{store.cls.__name__ if store else name} {key}" + (f" of {tenant}" if tenant else ""))
-
-
-def _ending(effects: list[object], row: QueuedMessage, outcome: Outcome) -> str:
-    if row.purpose is Purpose.COMPENSATION or outcome is not Outcome.APPLIED:
-        return ""
-    for effect in effects:
-        if type(effect) is Entry and effect.reason is not None:
-            return f"rejects the saga ({effect.reason})"
-        if type(effect) is QueuedMessage and effect.undo and row.purpose not in (Purpose.STEP, Purpose.NOTICE):
-            return f"rejects the saga ({json.loads(effect.undo)['reason']})"
-    return "completes the saga" if any(type(effect) is Ended for effect in effects) else ""
+def _step(source: Situation, choice: Choice, run: Run) -> Step:
+    step = step_of(choice, source.waiting, run.replies > 1, run.outcome, run.error, run.effects, run.sends)
+    if choice.other and run.other:
+        return replace(step, other=_step(source, choice.other, run.other), stale=run.stale)
+    return step
