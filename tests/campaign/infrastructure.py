@@ -64,12 +64,15 @@ class Mysql(_BehindProxies):
         """As clients find a server during a failover.
 
         While the switch waits for a statement, it holds up all commits, and that statement may be waiting for one.
+        The clients are then cut off, as a failover tool would.
         """
         with mysql.connect(self._primary.admin_url) as admin, admin.cursor() as cursor:
             cursor.execute("SET lock_wait_timeout = 1")
             while cursor.execute("SELECT 1 FROM DUAL WHERE NOT @@read_only"):
-                with contextlib.suppress(admin.OperationalError):
+                try:
                     cursor.execute("SET GLOBAL read_only = ON")
+                except admin.OperationalError:
+                    self._workers.cut()
         time.sleep(rng.uniform(0.5, 1.5))
         self._primary.execute("SET GLOBAL read_only = OFF")
 
@@ -107,6 +110,7 @@ class Fleet:
         self._freeze_seconds = freeze_seconds
         self._workers = [start_worker() for _ in range(size)]
         self._thaws = {}
+        self.thawed_at = []
         self._stopping = []
         self._await_start()
 
@@ -125,9 +129,7 @@ class Fleet:
         worker = rng.choice(self._workers)
         self._await_thaw(worker)
         worker.signal(signal.SIGSTOP)
-        thaw = self._thaws[worker] = threading.Timer(
-            rng.uniform(*self._freeze_seconds), worker.signal, [signal.SIGCONT]
-        )
+        thaw = self._thaws[worker] = threading.Timer(rng.uniform(*self._freeze_seconds), self._wake, [worker])
         thaw.start()
 
     @property
@@ -152,6 +154,10 @@ class Fleet:
                     yield f"{worker.log.name} ended with {worker.returncode}: {worker.output[-500:]}"
             except TimeoutError:
                 yield f"{worker.log.name} ignored SIGTERM for {STOP_DEADLINE} s"
+
+    def _wake(self, worker):
+        self.thawed_at.append(time.time())
+        worker.signal(signal.SIGCONT)
 
     def _replace(self, rng):
         index = rng.randrange(len(self._workers))

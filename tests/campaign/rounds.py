@@ -1,4 +1,4 @@
-"""One round: a new database, customers sending transfers, faults meanwhile, then calm and the checker's verdict."""
+"""One round: a new database, customers sending requests, faults meanwhile, then calm and the checker's verdict."""
 
 import contextlib
 import itertools
@@ -7,16 +7,19 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
-from sqlalchemy.orm import Session
 
-from tests.campaign import bank, checker
-from tests.campaign.checker import Violation
-from tests.campaign.infrastructure import Fleet, Mysql, Postgres, Sqlite
-from tests.campaign.transfers import transfers
+from tests.campaign.businesses import BUSINESSES
+from tests.campaign.customers import PATIENCE, send_until_acknowledged
+from tests.campaign.infrastructure import Fleet
+from tests.campaign.sabotage import SABOTAGES
+from tests.campaign.scenarios import SCENARIOS
+from tests.campaign.settings import Settings
+from tests.campaign.upgrade import Upgrade
+from tests.campaign.violations import Violation
 from tests.support.processes import Processes
 
 LEASE = 1
@@ -29,44 +32,11 @@ OPEN_TRANSACTIONS = """
     SELECT state, wait_event, xact_start, state_change, left(query, 100) FROM pg_stat_activity
     WHERE xact_start < now() - interval '15 s' AND backend_type = 'client backend'
 """
-REPEATS = """
-    SELECT count(*) FROM (
-        SELECT 1 FROM effects GROUP BY transfer_id, action, leg HAVING count(*) > 1
-        UNION SELECT 1 FROM effects WHERE turn > 0 GROUP BY transfer_id, turn HAVING count(*) > 1
-    ) AS repeats
-"""
-
-
-@dataclass(frozen=True)
-class Scenario:
-    database: type
-    faults: tuple[str, ...]
-    workers: int = 3
-    time_limit: float = 60
-    freeze_seconds: tuple[float, float] = (1.5, 3)
-    duplicates: bool = True
-    # A delivery that waits on a stalled worker's lock can outlast its own time limit, which rightly spends an attempt.
-    outlasts_time_limit: bool = False
-
-
-SCENARIOS = {
-    "outages": Scenario(Postgres, ("kill", "freeze", "terminate", "crash", "failover", "cut", "lost_commit")),
-    "stalls": Scenario(
-        Postgres, ("silence", "freeze", "kill", "cut"), time_limit=3, freeze_seconds=(4, 6), outlasts_time_limit=True
-    ),
-    # Workers wake up after the inbox forgot what they had claimed, so only the claim's fence prevents a repeat.
-    "amnesia": Scenario(Postgres, ("freeze_and_forget",), duplicates=False),
-    "mysql": Scenario(Mysql, ("kill", "freeze", "terminate", "crash", "read_only", "cut", "lost_commit")),
-    "mysql-stalls": Scenario(
-        Mysql, ("silence", "freeze", "kill", "cut"), time_limit=3, freeze_seconds=(5, 7), outlasts_time_limit=True
-    ),
-    "sqlite": Scenario(Sqlite, ("kill", "freeze", "terminate"), workers=2),
-}
 
 
 @dataclass(frozen=True)
 class Result:
-    transfers: int
+    sagas: int  # That customers asked for, so without children.
     messages: int
     faults: Counter
     seconds: float
@@ -75,7 +45,7 @@ class Result:
 
     def __str__(self):
         lines = [
-            f"{self.transfers} transfers, {self.messages} messages, {self.faults.total()} faults, "
+            f"{self.sagas} sagas, {self.messages} messages, {self.faults.total()} faults, "
             f"{self.timed_out} past the time limit, {self.seconds:.0f} s, {len(self.violations)} violations"
         ]
         for _, group in itertools.groupby(sorted(self.violations, key=lambda v: v.rule), lambda v: v.rule):
@@ -86,58 +56,71 @@ class Result:
 class Round:
     """Goes on until it has applied `messages` and injected `faults`. Workers' logs are left in `folder`."""
 
-    def __init__(self, scenario, path, folder, *, seed, messages, faults, sabotage="", patience=90):
-        self._scenario, self._path, self._folder, self._sabotage = SCENARIOS[scenario], path, folder, sabotage
+    def __init__(self, scenario, path, folder, *, seed, messages, faults, sabotages=()):
+        self._scenario, self._path, self._folder, self._sabotages = SCENARIOS[scenario], path, folder, sabotages
         self._seed = f"{seed} {scenario} {path}"
         self._wanted_messages, self._wanted_faults = messages, faults
-        self._patience = patience
         self._accepted = []
         self._faults = Counter()
 
     def run(self):
-        self._closing = threading.Event()
-        started = time.monotonic()
-        with contextlib.closing(self._scenario.database(self._folder)) as self._database:
-            # A sender's engine is its own affair: the async workers are sent to from plain threads.
-            path = "sync" if self._path == "async" else self._path
-            customers = bank.build(self._database.customer_url, path, self._scenario.time_limit)
-            bank.open_accounts(customers)
+        self._closing, self._rng = threading.Event(), random.Random(self._seed)
+        started, scenario = time.monotonic(), self._scenario
+        with contextlib.ExitStack() as stack:
+            self._set_up(stack)
             with Processes(self._folder) as self._processes:
-                self._fleet = Fleet(self._start_worker, self._scenario.workers, self._scenario.freeze_seconds)
-                self._work_under_faults(customers)
-                self._fleet.thaw()
-                complaints = [] if self._is_damaged() or self._drain() else self._describe_stall()
+                self._fleet = Fleet(self._start_worker, scenario.workers, scenario.freeze_seconds)
+                with self._business.attended(self._customers, self._database.observer):
+                    self._work_under_faults()
+                    self._fleet.thaw()
+                    calm_since = time.time()
+                    complaints = [] if self._is_damaged() or self._drain() else self._describe_stall()
                 complaints += [Violation("worker", complaint) for complaint in self._fleet.stop()]
-            customers.engine.dispose()
             with self._connect() as connection:
-                books = checker.Books.read(connection)
-        found = checker.check(books, self._accepted, ordered=self._path == "ordered") + complaints
-        violations = [v for v in found if not (v.rule == "attempts" and self._scenario.outlasts_time_limit)]
-        seconds = time.monotonic() - started
-        return Result(
-            len(self._accepted), books.messages, self._faults, seconds, violations, len(found) - len(violations)
-        )
+                messages, found = self._business.judge(connection, self._accepted, self._fleet.thawed_at, calm_since)
+        violations = [v for v in found if not (v.rule == "attempts" and scenario.outlasts_time_limit)]
+        seconds, timed_out = time.monotonic() - started, len(found) - len(violations)
+        return Result(len(self._accepted), messages, self._faults, seconds, violations + complaints, timed_out)
+
+    def _set_up(self, stack):
+        def opened(kind, *arguments):
+            return kind and stack.enter_context(contextlib.closing(kind(*arguments)))
+
+        scenario, folder = self._scenario, self._folder
+        self._database, self._broker = opened(scenario.database, folder), opened(scenario.broker, folder)
+        facts = (self._path, scenario.time_limit, str(folder), self._broker.url if self._broker else "")
+        self._settings = Settings(scenario.business, self._database.worker_url, *facts, self._sabotages)
+        self._business = BUSINESSES[scenario.business](self._settings)
+        # A sender's engine is its own affair: the async workers are sent to from plain threads.
+        senders = replace(self._settings, url=self._database.customer_url, path=self._path.replace("async", "sync"))
+        self._customers = opened(self._business.module.build, senders)
+        self._upgrade = opened(scenario.upgrades and Upgrade, folder, senders)
+        if not self._upgrade:
+            self._business.module.create_tables(self._customers)
+
+    @property
+    def _progress(self):
+        return self._faults.total() / self._wanted_faults
 
     def _start_worker(self):
-        env = {
-            "CAMPAIGN_URL": self._database.worker_url,
-            "CAMPAIGN_PATH": self._path,
-            "CAMPAIGN_TIME_LIMIT": str(self._scenario.time_limit),
-            "CAMPAIGN_SABOTAGE": self._sabotage,
-        }
-        return self._processes.worker("tests.campaign.worker:app", "--lease", str(LEASE), env=env)
+        place = self._upgrade.place_for_worker(self._rng, self._progress) if self._upgrade else None
+        env = self._settings.as_environment()
+        return self._processes.worker("tests.campaign.worker:app", "--lease", str(LEASE), env=env, cwd=place)
 
-    def _work_under_faults(self, customers):
-        rng = random.Random(self._seed)
-        # Spreads the faults over the work, and means that each one hits a bank that is running again.
-        stride = max(20, self._wanted_messages // max(1, self._wanted_faults))
+    def _work_under_faults(self):
+        # Spreads the faults over the work, and means that each one hits a business that is running again.
+        stride = max(20, self._wanted_messages // self._wanted_faults)
         with ThreadPoolExecutor(1) as executor:
-            sending = executor.submit(self._send_requests, customers)
+            sending = executor.submit(self._send_requests)
             try:
-                for fault in self._schedule(rng):
-                    if not self._await_effects(stride, sending) or self._has_had_enough():
+                for fault in self._schedule(self._rng):
+                    target = max(self._messages() + 20, stride * (self._faults.total() + 1))
+                    if not self._await_messages(target, sending) or self._has_had_enough():
                         break
-                    next(getattr(t, fault) for t in (self._database, self._fleet, self) if hasattr(t, fault))(rng)
+                    if self._upgrade and not self._upgrade.is_migrated and self._progress >= 0.2:
+                        self._upgrade.migrate(self._customers)
+                    parts = (self._database, self._broker, self._fleet, self)
+                    next(getattr(part, fault) for part in parts if hasattr(part, fault))(self._rng)
                     self._faults[fault] += 1
             finally:
                 self._closing.set()
@@ -153,8 +136,12 @@ class Round:
         return is_big_enough or self._is_damaged()
 
     def _is_damaged(self):
-        """Whether a sabotage has taken effect. Its transfers may never end, so the round does not wait for them."""
-        return self._sabotage and self._count(REPEATS)
+        """Whether the sabotages have taken effect. Sagas may then never end, so the round does not wait for them."""
+        if not self._sabotages:
+            return False
+        rules = {SABOTAGES[name].breaks for name in self._sabotages}
+        with self._connect() as connection:
+            return self._business.shows(rules, connection, self._accepted, self._fleet.thawed_at)
 
     def freeze_and_forget(self, rng):
         self._fleet.freeze(rng)
@@ -164,37 +151,36 @@ class Round:
                 connection.commit()
             time.sleep(0.1)
 
-    def _send_requests(self, app):
-        waiting = transfers(self._seed, duplicates=self._scenario.duplicates)
+    def _send_requests(self):
+        waiting = self._business.requests(self._seed, duplicates=self._scenario.duplicates)
         while not self._closing.is_set():
             with contextlib.suppress(DBAPIError):
-                while len(self._accepted) - self._ended() < IN_FLIGHT and not self._closing.is_set():
-                    self._send_until_acknowledged(app, list(itertools.islice(waiting, REQUESTS_PER_COMMIT)))
-            self._closing.wait(0.1)
+                for _ in range(len(self._accepted) - self._ended(), IN_FLIGHT, REQUESTS_PER_COMMIT):
+                    requests = list(itertools.islice(waiting, REQUESTS_PER_COMMIT))
+                    if self._upgrade and self._progress < 0.5:
+                        self._upgrade.send(requests)
+                    else:
+                        send_until_acknowledged(self._customers, self._business.module.request, requests)
+                    self._accepted += requests
+            self._closing.wait(0.2)
 
-    def _send_until_acknowledged(self, app, requests):
-        deadline = time.monotonic() + self._patience
-        while time.monotonic() < deadline:
-            try:
-                with Session(app.engine) as session, session.begin():
-                    for transfer in requests:
-                        bank.request(app, session, transfer)
-            except DBAPIError:
-                app.engine.dispose()
-                time.sleep(0.05)
-            else:
-                self._accepted += requests
-                return
-        raise TimeoutError(f"No request was accepted for {self._patience} s")
-
-    def _await_effects(self, count, sending):
-        """Whether the workers commit `count` more effects without ever stalling for longer than our patience."""
-        target = self._effects() + count
-        return self._await(lambda effects: sending.done() or effects >= target) and not sending.done()
+    def _await_messages(self, target, sending):
+        """Whether the workers get that far without ever stalling for longer than our patience."""
+        return self._await(lambda messages: sending.done() or messages >= target) and not sending.done()
 
     def _drain(self):
-        """Wait until every transfer has ended and its last refund is booked, or nothing more happens."""
-        return self._await(lambda _: self._ended() >= len(self._accepted) and not self._count(PENDING))
+        """Wait until every saga has ended and its last refund is booked, or nothing more happens.
+
+        What a broker holds shows nowhere, so there it also waits until the books are right.
+        """
+
+        def is_done(messages):
+            if self._ended() < len(self._accepted) or self._count(PENDING):
+                return False
+            with self._connect() as connection:
+                return not (self._broker and self._business.judge(connection, self._accepted, (), 0)[1])
+
+        return self._await(is_done)
 
     def _describe_stall(self):
         with self._connect() as connection:
@@ -204,25 +190,22 @@ class Round:
         return found
 
     def _await(self, condition):
-        effects, deadline = None, 0
+        messages, deadline = None, 0
         while True:
-            before, effects = effects, self._effects()
-            if condition(effects):
+            before, messages = messages, self._messages()
+            if condition(messages):
                 return True
-            if effects != before:
-                deadline = time.monotonic() + self._patience
+            if messages != before:
+                deadline = time.monotonic() + PATIENCE
             elif time.monotonic() > deadline:
                 return False
-            time.sleep(0.1)
-
-    def _effects(self):
-        return self._count("SELECT count(*) FROM effects")
+            time.sleep(0.2)
 
     def _ended(self):
-        return self._count("SELECT count(*) FROM effects WHERE action IN ('completed', 'rejected')")
+        return self._count(self._business.ENDED)
 
     def _messages(self):
-        return self._count("SELECT count(*) FROM effects WHERE action NOT IN ('completed', 'rejected')")
+        return self._count(self._business.MESSAGES)
 
     def _count(self, query):
         with self._connect() as connection:

@@ -1,11 +1,11 @@
-"""The `--app` of the campaign's worker processes."""
+"""The `--app` of the campaign's worker processes, of this release and of the first."""
 
-import os
+from importlib import import_module
 
-from tests.campaign import bank
-from tests.campaign.sabotage import SABOTAGES
+from tests.campaign.settings import Settings
 
-if sabotage := os.environ["CAMPAIGN_SABOTAGE"]:
-    SABOTAGES[sabotage].apply()
+settings = Settings.from_environment()
+for name in settings.sabotages:
+    import_module("tests.campaign.sabotage").SABOTAGES[name].apply()
 
-app = bank.build(os.environ["CAMPAIGN_URL"], os.environ["CAMPAIGN_PATH"], float(os.environ["CAMPAIGN_TIME_LIMIT"]))
+app = import_module(f"tests.campaign.{settings.business}.app").build(settings)

@@ -1,13 +1,11 @@
 """The first release's worker beside this one, on upgraded tables. It needs the git history: `nox -s released`."""
 
-import subprocess
 from contextlib import closing
-from pathlib import Path
 
+from tests.campaign.upgrade import check_out_release
 from tests.compatibility.version_1.travel import TENANT, Booked, Ended, Trip, create_app, send
 from tests.support.processes import wait_until
 
-RELEASE = "4a4ef3a879831c1b8658dfe1629bf1d1cf280f41"
 TRIPS = range(60)
 OLD = """
 import sys
@@ -29,9 +27,7 @@ with app.worker():
 
 
 def test_the_released_worker_goes_on_through_the_upgrade_and_shares_the_work(url, processes, tmp_path):
-    archive = subprocess.check_output(["git", "archive", RELEASE, "relayer_sagas"], cwd=Path(__file__).parents[2])
-    (tmp_path / "released").mkdir()
-    subprocess.run(["tar", "-x"], input=archive, cwd=tmp_path / "released", check=True)
+    check_out_release(tmp_path)
     old = processes.python("-c", OLD, url, cwd=tmp_path / "released")
     old.wait_for_output("serving")
     with closing(create_app(url, [])) as app:

@@ -46,9 +46,12 @@ def rabbitmq_url():
     def url_of(started):
         return f"amqp://guest:guest@{started.get_container_host_ip()}:{started.get_exposed_port(5672)}/"
 
-    binaries = os.environ.get("RELAYER_TEST_RABBITMQ_BIN")
-    with rabbitmq_server(binaries) if binaries else _server("RELAYER_TEST_RABBITMQ_URL", container, url_of) as url:
-        yield url
+    if binaries := os.environ.get("RELAYER_TEST_RABBITMQ_BIN"):
+        with rabbitmq_server(binaries) as server:
+            yield server.url
+    else:
+        with _server("RELAYER_TEST_RABBITMQ_URL", container, url_of) as url:
+            yield url
 
 
 @pytest.fixture(scope="session")

@@ -3,8 +3,10 @@
 import contextlib
 import os
 import shutil
+import signal
 import socket
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,18 +14,40 @@ import pytest
 from tests.support.processes import Process, free_port, wait_until
 
 
-def _await_port(process, port):
-    def listens():
-        assert process.running, process.output
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
+class Server:
+    def __init__(self, command, log, port, url="", **options):
+        self.url = url
+        self._start, self._port = partial(Process, command, log, **options), port
 
-    wait_until(listens, timeout=100, what=lambda: process.output)
+    def __enter__(self):
+        self._process = self._start()
+        try:
+            wait_until(self._listens, timeout=100, what=lambda: self._process.output)
+        except BaseException:
+            self._process.kill()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+
+    def restart(self, number):
+        """After this signal, with the data that it had stored."""
+        if number != signal.SIGKILL:
+            self._process.signal(number)
+            self._process.wait(100)
+        self._process.kill()
+        self.__enter__()
+
+    def _listens(self):
+        assert self._process.running, self._process.output
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self._port)) == 0
 
 
 @contextlib.contextmanager
 def rabbitmq_server(binaries):
-    """Yields the URL of a server run from a folder that holds `rabbitmq-server` and Erlang's programs."""
+    """Yields a `Server`, run from the folder of `rabbitmq-server`. Erlang's programs are there, or on the path."""
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder, port, names_port = Path(name), free_port(), free_port()
         (folder / "rabbitmq.conf").write_text(f"listeners.tcp.1 = 127.0.0.1:{port}\n")
@@ -40,23 +64,17 @@ def rabbitmq_server(binaries):
             "RABBITMQ_NODENAME": "test@localhost",
         }
         # Left to itself, Erlang would start `epmd` as a daemon that outlives the tests.
-        for program, its_port in (("epmd", names_port), ("rabbitmq-server", port)):
-            process = Process([Path(binaries) / program], folder / f"{program}.log", env=env)
-            stack.callback(process.kill)
-            _await_port(process, its_port)
-        yield f"amqp://guest:guest@127.0.0.1:{port}/"
+        stack.enter_context(Server(["epmd"], folder / "epmd.log", names_port, env=env))
+        url = f"amqp://guest:guest@127.0.0.1:{port}/"
+        yield stack.enter_context(
+            Server([Path(binaries) / "rabbitmq-server"], folder / "server.log", port, url, env=env)
+        )
 
 
-@contextlib.contextmanager
 def nats_server(folder, *, jetstream="", settings=""):
-    """Yields the URL of a server with these lines in its configuration."""
+    """A `Server` with these lines in its configuration."""
     if not (program := shutil.which("nats-server")):
         pytest.skip("Put nats-server on PATH.")
     port, config = free_port(), folder / "nats.conf"
     config.write_text(f'listen: 127.0.0.1:{port}\njetstream {{\nstore_dir: "{folder}"\n{jetstream}\n}}\n{settings}\n')
-    process = Process([program, "-c", config], folder / "nats.log")
-    try:
-        _await_port(process, port)
-        yield f"nats://127.0.0.1:{port}"
-    finally:
-        process.kill()
+    return Server([program, "-c", config], folder / "nats.log", port, f"nats://127.0.0.1:{port}")

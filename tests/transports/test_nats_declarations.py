@@ -32,8 +32,8 @@ async def carries(queue, count, **options):
 
 
 async def test_a_servers_limit_on_a_request_is_kept_to(tmp_path):
-    with nats_server(tmp_path, jetstream="limits { max_request_batch: 25 }") as url:
-        assert await carries(Nats(url).queue("orders"), 60)
+    with nats_server(tmp_path, jetstream="limits { max_request_batch: 25 }") as server:
+        assert await carries(Nats(server.url).queue("orders"), 60)
 
 
 async def test_a_consumers_limit_on_how_long_a_request_waits_is_kept_to(nats):
@@ -117,8 +117,8 @@ async def test_a_user_who_may_not_look_at_streams_or_consumers_is_served(tmp_pat
     user = (
         f"authorization {{ users: [{{ user: shop, password: x, permissions: {{ publish: {{ deny: {denied} }} }} }}] }}"
     )
-    with nats_server(tmp_path, settings=user) as url:
-        assert await carries(Nats(url, user="shop", password="x").queue("orders"), 2)
+    with nats_server(tmp_path, settings=user) as server:
+        assert await carries(Nats(server.url, user="shop", password="x").queue("orders"), 2)
 
 
 async def test_told_not_to_declare_it_creates_and_changes_nothing(nats):

@@ -5,18 +5,10 @@ from dataclasses import dataclass
 
 from sqlalchemy import text
 
-from tests.campaign.transfers import ACCOUNTS, OPENING_BALANCE
+from tests.campaign.bank.transfers import ACCOUNTS, OPENING_BALANCE
+from tests.campaign.violations import Violation
 
 ENDINGS = ("completed", "rejected")
-
-
-@dataclass(frozen=True)
-class Violation:
-    rule: str
-    detail: str
-
-    def __str__(self):
-        return f"{self.rule}: {self.detail}"
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,8 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 import relayer_sagas
 from relayer_sagas import Action, Context, Relayer, Saga, SagaState, message
-from tests.campaign.transfers import ACCOUNTS, OPENING_BALANCE, Transfer
+from tests.campaign.bank.transfers import ACCOUNTS, OPENING_BALANCE, Transfer
 
-PATHS = ("sync", "async", "ordered", "batched")
 REVIEW_TIMEOUTS = {"ignored": timedelta(milliseconds=300), "raced": timedelta(milliseconds=30)}
 
 
@@ -219,8 +218,17 @@ def async_parts():
     return AsyncTransferring(), async_book, async_review, async_give_up
 
 
-def build(url, path, time_limit):
-    """The bank on one of `PATHS`."""
+def broker_at(url):
+    if url.startswith("amqp"):
+        from relayer_sagas.transports.rabbitmq import RabbitMQ as Broker
+    else:
+        from relayer_sagas.transports.nats import Nats as Broker
+    return Broker(url, timeout=timedelta(seconds=3))
+
+
+def build(settings):
+    """With a broker, the instructions reach the ledger through it."""
+    url, path = settings.url, settings.path
     if path == "async":
         app = relayer_sagas.AsyncRelayer(url.replace("sqlite:", "sqlite+aiosqlite:"))
         saga, ledger, compliance, on_dead_letter = async_parts()
@@ -228,15 +236,23 @@ def build(url, path, time_limit):
         app = Relayer(url)
         saga, ledger, compliance, on_dead_letter = Transferring(), book, review, give_up
 
+    booking_consumer = app.consumer("ledger").handler(ledger)
+    if settings.broker_url:
+        broker = broker_at(settings.broker_url)
+        app.route(Instruction, broker.topic("instructions"))
+        booking_consumer.source(broker.queue("ledger", topics=["instructions"]))
+
     for consumer in (
         app.consumer("transfers").saga(saga),
-        app.consumer("ledger").handler(ledger),
+        booking_consumer,
         app.consumer("compliance")
         .handler(compliance)
         .on_error(Broken, Action.DEAD_LETTER)
         .on_dead_letter(on_dead_letter),
     ):
-        consumer = consumer.time_limit(timedelta(seconds=time_limit)).retry(delays=[timedelta(milliseconds=100)] * 8)
+        consumer = consumer.time_limit(timedelta(seconds=settings.time_limit)).retry(
+            delays=[timedelta(milliseconds=100)] * 8
+        )
         if path == "ordered":
             consumer = consumer.ordered()
         elif path == "batched":
@@ -245,7 +261,7 @@ def build(url, path, time_limit):
     return app
 
 
-def open_accounts(app):
+def create_tables(app):
     app.create_tables()
     Base.metadata.create_all(app.engine)
     with app.engine.begin() as connection:
