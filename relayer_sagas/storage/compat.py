@@ -173,9 +173,10 @@ def is_orm_statement(statement: Any) -> bool:
     return bool(statement._propagate_attrs.get("compile_state_plugin") == "orm")
 
 
-def locks_rows(statement: Any) -> bool:
-    """Whether it is a SELECT with `with_for_update`, which does not show in SQLite's SQL."""
-    return isinstance(statement, GenerativeSelect) and statement._for_update_arg is not None
+def lock_of(statement: Any) -> str | None:
+    """For a SELECT with `with_for_update`, which does not show in SQLite's SQL: "share" or "update"."""
+    lock = statement._for_update_arg if isinstance(statement, GenerativeSelect) else None
+    return None if lock is None else "share" if lock.read else "update"
 
 
 def replace_rows(context: Any, rows: Sequence[Any]) -> None:

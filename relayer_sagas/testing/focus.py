@@ -10,6 +10,7 @@ Ignored = Literal["history", "version", "time", "envelopes"]
 # Each of these rules out a shortcut of the search.
 Found = Literal[
     "duplicates",  # two messages have one id
+    "cancelling",  # the application takes sends back
     "ids in sends",  # a send holds something generated
     "dependence",  # a delivery depends on the sends so far, on other waiting messages, or on chance
 ]

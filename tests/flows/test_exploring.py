@@ -5,7 +5,7 @@ from sqlalchemy import delete, select
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
-from relayer_sagas import Action, AsyncFlow, AsyncRelayer, AsyncSaga, Relayer, step
+from relayer_sagas import Action, AsyncFlow, AsyncRelayer, AsyncSaga, Relayer, Saga, step
 from relayer_sagas.testing import explore, replay
 from tests.flows.travel import (
     HOUR,
@@ -186,3 +186,20 @@ def test_a_flow_that_holds_a_message_for_a_step_it_never_reaches_is_judged():
         replay(app, report.steps, start=start)
     assert explore(app, start, lambda h: seen.add(h.state(Trip, 1).saga_step), allow_active=True).exhaustive
     assert seen == {"approval"}
+
+
+def test_a_message_may_come_after_a_step_has_loaded_the_state_and_before_its_call():
+    class Moving(Saga[Trip, Approved]):
+        def transition(self, trip, message, ctx):
+            if not ctx.session.scalar(select(Line)):
+                trip.room = "new"
+
+    class Shipping(TripFlow):
+        @step(transaction=False)
+        def ship(self, trip, ctx):
+            with Session(self.app.engine) as session, session.begin():
+                session.add(Line(text=str(trip.room)))
+
+    app = application(Shipping(), lambda consumer: consumer.saga(Moving()))
+    report = explore(app, [Requested(), Approved()], lambda h: bookings(h) == [str(h.state(Trip, 1).room)])
+    assert report.steps == ["Requested", "step ship is overtaken by Approved"]

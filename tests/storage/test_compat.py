@@ -247,13 +247,14 @@ def test_a_locking_read_is_known_though_sqlite_does_not_spell_it(engine):
 
     @event.listens_for(engine, "after_cursor_execute")
     def note(connection, cursor, sql, parameters, context, many):
-        found.append(compat.locks_rows(context.compiled.statement))
+        found.append(compat.lock_of(context.compiled.statement))
 
     with Session(engine) as session:
         session.get(Account, 1, with_for_update=True)
+        session.get(Account, 1, with_for_update={"read": True})
         session.get(Account, 1)
         session.execute(text("SELECT 1"))
-    assert found == [True, False, False]
+    assert found == ["update", "share", None, None]
 
 
 def test_a_result_can_be_given_other_rows(engine):

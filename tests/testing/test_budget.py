@@ -8,6 +8,7 @@ import pytest
 from relayer_sagas.testing import HarnessError, explore
 from relayer_sagas.testing.exploration import budget
 from tests.testing import trips
+from tests.testing.shop import OrderPlaced, Ping, app_of
 
 TRIP = {"start": [trips.Requested(1)], "check": trips.all_or_nothing, "replies": trips.REPLIES}
 
@@ -58,3 +59,11 @@ def test_progress_is_told_on_the_way_and_at_the_end(app, capsys):
 def test_a_wrong_option_is_refused(app, option, complaint):
     with pytest.raises(HarnessError, match=complaint):
         explore(app, **TRIP, **option)
+
+
+def test_a_long_story_is_followed_to_its_end_once_whatever_the_time(app):
+    def transition(self, order, message, ctx):
+        order.step += "."
+        ctx.complete() if order.step.count(".") == 60 else ctx.send(Ping())
+
+    assert "NOT EXHAUSTIVE" in explore(app_of(transition), [OrderPlaced()], time_budget=0.001)

@@ -1,6 +1,6 @@
 """Flaws that only a crash, a repeated reply or a late moment shows. Each is found, replays, and has a mended twin."""
 
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from sqlalchemy import select
@@ -272,7 +272,8 @@ def test_a_report_says_what_was_not_tried():
         "two transactions at once (overlap=True)."
     )
     assert explore(app, **CHARGE, crashes=2, duplicates=1, overlap=True).endswith(
-        "Not tried: more crashes than 2; more repeated replies than 1; three transactions at once."
+        "Not tried: more crashes than 2; more repeated replies than 1; three transactions at once, "
+        "or two of which one may wait for a lock."
     )
 
 
@@ -280,3 +281,87 @@ def test_a_report_says_what_was_not_tried():
 def test_a_misspelt_fault_is_refused_by_replay(step):
     with pytest.raises(HarnessError, match="These could: 'ChargeCard'"):
         replay(payments(remembers=True), [step], **CHARGE)
+
+
+def test_a_crash_may_come_between_a_handlers_own_commits():
+    def marking(*, at_once):
+        def call_provider(command: ChargeCard, ctx):
+            with Session(app.engine) as session:
+                if not session.scalar(select(Note).filter_by(text="done")):
+                    session.add(Note(text="charged"))
+                    session.flush() if at_once else session.commit()
+                    session.add(Note(text="done"))
+                    session.commit()
+
+        app = Relayer(NOWHERE)
+        app.consumer("payments").handler(call_provider, transaction=False).build()
+        return app
+
+    arguments = CHARGE | {"check": lambda h: notes(h) == ["charged", "done"]}
+    report = found_and_mended(marking(at_once=False), marking(at_once=True), {"crashes": 1}, **arguments)
+    assert report.steps == ["ChargeCard crashes after commit 1", "ChargeCard"]
+
+
+def test_a_late_delivery_may_crash_too_and_its_replay_names_the_time():
+    def charge_a_fee(command: ChargeCard, ctx):
+        with Session(app.engine) as session, session.begin():
+            if ctx.now.hour >= 17:
+                session.add(Note(text="fee"))
+
+    app, noon = Relayer(NOWHERE), datetime(2027, 1, 4, 12, tzinfo=UTC)
+    app.consumer("payments").handler(charge_a_fee, transaction=False).build()
+    report = explore(app, **CHARGE | {"check": lambda h: len(notes(h)) < 2}, crashes=1, now=noon)
+    assert report.steps == ["ChargeCard after 18000 s crashes", "ChargeCard"]
+    assert "now=datetime.fromisoformat('2027-01-04T12:00:00+00:00')" in report
+
+
+def test_a_second_writer_inside_a_delivery_is_refused_on_sqlite():
+    def call_provider(command: ChargeCard, ctx):
+        with Session(app.engine) as session, session.begin():
+            session.add(Note(text="charged"))
+
+    app = Relayer(NOWHERE)
+    app.consumer("payments").handler(call_provider).build()
+    with pytest.raises(HarnessError, match="would make it wait for itself"):
+        explore(app, **CHARGE)
+
+
+def test_a_stored_date_hides_no_amount_that_depends_on_the_delay():
+    def act(age, order, ctx):
+        order.step = f"{ctx.now.date()} refund {100 if age.days < 14 else 500 if age.days < 60 else 0}"
+        ctx.complete()
+
+    report = explore(judging(act), **SLOW | {"check": lambda h: not h.state(Order, 7).step.endswith("500")})
+    assert "PaymentCaptured after 1209600 s" in report.steps, report
+
+
+def test_what_is_first_met_after_a_timer_is_tried_in_time_too():
+    def transition(self, order, message, ctx):
+        if ctx.is_new:
+            order.step = ctx.now.isoformat()
+            ctx.send(ChargeCard())
+            ctx.set_timeout("silence", PaymentOverdue(), after=60 * MINUTE)
+        elif isinstance(message, Ping):
+            order.step = "in time" if ctx.now - datetime.fromisoformat(order.step) < 10 * MINUTE else "late"
+            ctx.complete()
+        else:
+            ctx.cancel_timeout("silence")
+            ctx.send(Ping())
+
+    seen, replies = set(), {ChargeCard: [None, CardDeclined()]}
+    assert explore(app_of(transition), [OrderPlaced()], lambda h: seen.add(h.state(Order, 7).step), replies).exhaustive
+    assert seen == {"in time", "late"}
+
+
+def test_a_command_may_be_cancelled_before_it_is_answered():
+    def transition(self, order, message, ctx):
+        if ctx.is_new:
+            order.step = ctx.send(ChargeCard())
+            ctx.send(Ping())
+        elif isinstance(message, PaymentCaptured):
+            ctx.complete()
+        elif app.cancel(ctx.session, order.step):
+            ctx.reject("cancelled")
+
+    app = app_of(transition)
+    assert explore(app, **SLOW).steps == ["OrderPlaced", "Ping", "on_rejected"]

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 import pytest
-from sqlalchemy import JSON, ForeignKey, func, select, text, update
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+from sqlalchemy import JSON, ForeignKey, delete, func, select, text, update
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column, relationship
 
-from relayer_sagas import AsyncRelayer, Relayer, Saga, SagaState, message
+from relayer_sagas import AsyncRelayer, Relayer, Saga, SagaDocument, SagaHook, SagaState, current_saga, message
 from relayer_sagas.testing import explore, replay
 from tests.testing.shop import NOWHERE
 from tests.testing.twins import found_and_mended
@@ -129,7 +129,26 @@ def under_an_idle_update(session, id):
     unlocked(session, id)
 
 
+def under_a_shared_lock(session, id):
+    session.get(Depot, 1, with_for_update={"read": True})
+    unlocked(session, id)
+
+
+def after_deleting_nothing(session, id):
+    session.execute(delete(Depot).where(Depot.id == 100))
+    unlocked(session, id)
+
+
+def after_adding_another(session, id):
+    session.add(Stock(sku=f"cup {id}", left=0))
+    session.flush()
+    unlocked(session, id)
+
+
 TWINS = [
+    (under_a_shared_lock, under_one_lock),
+    (after_deleting_nothing, locked),
+    (after_adding_another, locked),
     (unlocked, locked),
     (locked_too_late, refreshed_under_a_lock),
     (in_plain_sql, in_one_statement),
@@ -251,3 +270,40 @@ def test_a_flaw_that_needs_no_overlap_is_shown_without_one():
         raise AssertionError
 
     assert explore(handling(unlocked), **BUYING | {"check": never}, overlap=True).steps == ["Buy", "Buy"]
+
+
+def test_a_handlers_own_sessions_overlap():
+    def outside(take):
+        def buy(command: Buy, ctx):
+            with Session(app.engine) as session:
+                session.add(Depot(id=10 + command.id))
+                session.commit()
+                take(session, command.id)
+                session.commit()
+
+        app = Relayer(NOWHERE)
+        app.consumer("stock").handler(buy, transaction=False).build()
+        return app
+
+    found_and_mended(outside(unlocked), outside(locked), {"overlap": True}, **BUYING)
+
+
+class Cart(SagaDocument, name="overlapping cart"):
+    count: int = 0
+
+
+def test_one_saga_keeps_its_deliveries_apart_only_if_they_change_it():
+    def hooked(added):
+        def buy(command: Buy, ctx):
+            if added:
+                current_saga(Cart).state.count += added
+            unlocked(ctx.session, 1)
+
+        app = Relayer(NOWHERE)
+        app.consumer("carts").handler(buy).hook(SagaHook(Cart, Buy)).build()
+        return app
+
+    setup = lambda h: (stock_up(h), h.given(Cart(), key=1))  # noqa: E731
+    arguments = BUYING | {"start": [Buy(1), Buy(1)], "setup": setup, "allow_active": True}
+    report = found_and_mended(hooked(0), hooked(1), {"overlap": True}, **arguments)
+    replay(hooked(1), report.steps, **arguments)

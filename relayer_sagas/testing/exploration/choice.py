@@ -14,6 +14,7 @@ class Way(NamedTuple):
     is_expiry: bool = False  # whether a held or deferred message has outlasted its limit
     delay: timedelta = timedelta(0)  # how much later it comes than it could
     dies: bool = False  # whether its worker does, before the commit
+    own_commits: int | None = None  # if it dies in the middle of its code: after so many of its own sessions' commits
 
 
 class Meeting(StrEnum):
@@ -21,6 +22,7 @@ class Meeting(StrEnum):
 
     OVERLAP = "overlaps"  # this one has read what the other then changes
     DURING = "meanwhile"  # the other runs while this one, a flow's step, makes its outside call
+    BEFORE_CALL = "is overtaken by"  # the same, but the call has yet to arrive
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from sqlalchemy import URL, MetaData
@@ -41,6 +41,7 @@ def explore(
     crashes: int = 0,
     duplicates: int = 0,
     overlap: bool = False,
+    now: datetime | None = None,
     max_states: int = 20_000,
     max_steps: int = MAX_STEPS,
     samples: int = 100,
@@ -53,7 +54,7 @@ def explore(
     `setup(h)` prepares a harness, and the messages or envelopes in `start` are then sent all at once. `replies` maps a
     type to a function of the message that lists what could come back: a message, a list of them, or None. `check(h)`
     is called wherever nothing is left to do, and raises. A dead letter fails too, as does an endless loop, and a saga
-    that is left active unless `allow_active`. `url` and `metadata` are as for `Harness`.
+    that is left active unless `allow_active`. `url`, `metadata` and `now` are as for `Harness`.
 
     In each order, up to `crashes` attempts die before their commit, and up to `duplicates` replies arrive twice.
     With `overlap`, one delivery may commit between another's reading and its writing.
@@ -61,7 +62,9 @@ def explore(
     Past `max_states`, or most of `time_budget`, up to `samples` random orders are drawn from `seed`. No order is
     followed past `max_steps`. `progress` is called each second and at the end; True prints to the standard error.
     """
-    scenario = _scenario(app, start, check, replies, setup, url, metadata, allow_active, crashes, duplicates, overlap)
+    scenario = _scenario(
+        app, start, check, replies, setup, url, metadata, allow_active, crashes, duplicates, overlap, now
+    )
     require_count(samples, "samples", least=0)
     timer = Timer(time_budget, progress)
     limits = Limits(require_count(max_states, "max_states"), require_count(max_steps, "max_steps"), timer)
@@ -85,6 +88,7 @@ def replay(
     crashes: int = 0,
     duplicates: int = 0,
     overlap: bool = False,
+    now: datetime | None = None,
 ) -> None:
     """Run the one order that a report names, with the arguments of `explore`. Raises `AssertionError` if it fails.
 
@@ -92,7 +96,9 @@ def replay(
     stays a test once the saga is mended. The steps name their own faults: `crashes`, `duplicates` and `overlap` are
     accepted only so that one set of arguments serves both functions.
     """
-    scenario = _scenario(app, start, check, replies, setup, url, metadata, allow_active, crashes, duplicates, overlap)
+    scenario = _scenario(
+        app, start, check, replies, setup, url, metadata, allow_active, crashes, duplicates, overlap, now
+    )
     if isinstance(steps, str) or not all(isinstance(step, str) for step in steps):
         raise HarnessError("The steps of replay() are a list of names, as in report.steps.")
     with ExitStack() as stack:
@@ -148,6 +154,9 @@ def _explore(world: World, limits: Limits, samples: int, seed: int) -> Report:
     if result.is_over_budget and not (failure or result.lost_patience):
         failure = _sample(world, result, limits, samples, seed)
     if result.is_out_of_time:
+        if not (failure or result.rests or any(each.rests for each in looks)):
+            looks.append(walk(world, limits.max_steps, orders[0]))  # a little over time is better than no answer
+            result.deepest = looks[-1].deepest
         result.rests += sum(each.rests for each in looks)
         failure = failure or next((each.failure for each in looks if each.failure), None)
     if not failure and not result.rests:
@@ -181,9 +190,7 @@ def _sample(world: World, result: Result, limits: Limits, samples: int, seed: in
 
 def _never_reached(result: Result, limits: Limits) -> str:
     limit = f"max_steps={limits.max_steps:,}"
-    if result.is_out_of_time and not result.is_cut_short:
-        limit = f"time_budget={limits.timer.seconds:g} s"
-    elif result.is_over_budget and not (limits.timer.sampled or result.lost_patience):
+    if result.is_over_budget and not (limits.timer.sampled or result.lost_patience or result.is_out_of_time):
         limit = f"max_states={limits.max_states:,}"
     return (
         f"The check was never reached: no order came to rest within {limit}. Does something send to itself "

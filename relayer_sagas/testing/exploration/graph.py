@@ -87,8 +87,8 @@ class Graph:
 
     def __init__(self, world: World, *, skips: bool, remembers: bool) -> None:
         self._world, self._size = world, world.focus.size
-        self._skips = skips and "duplicates" not in world.focus.details
-        self._remembers = remembers and "dependence" not in world.focus.details
+        self._skips = skips and not world.focus.details & {"duplicates", "cancelling"}
+        self._remembers = remembers and not world.focus.details & {"dependence", "cancelling"}
         self._printer = Fingerprinter(world)
         self._cores: dict[bytes, _Core] = {}
         self._sends: dict[tuple[str, ...], _Sends] = {}

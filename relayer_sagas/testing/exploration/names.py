@@ -11,7 +11,7 @@ from relayer_sagas.testing.sandbox import Sandbox
 
 _SUFFIX = re.compile(
     r"(?P<twice> twice(?P<places>(?: #[1-9]\d{0,3})*))?(?: after (?P<seconds>\d{1,10}(?:\.\d{1,6})?) s)?"
-    rf"(?P<dies> crashes)?(?: (?P<meeting>{'|'.join(Meeting)}) (?P<other>.+))?"
+    rf"(?P<dies> crashes(?: after commit (?P<commits>\d{{1,4}}))?)?(?: (?P<meeting>{'|'.join(Meeting)}) (?P<other>.+))?"
 )
 
 
@@ -28,6 +28,7 @@ def name_of(sandbox: Sandbox, step: Step) -> str:
         *(f"#{place + 1}" for place in way.repeated if way.repeated != (0,)),
         way.delay and f"after {f'{way.delay.total_seconds():.6f}'.removesuffix('.000000')} s",
         way.dies and "crashes",
+        way.own_commits and f"after commit {way.own_commits}",
         step.other and f"{step.choice.meeting} {name_of(sandbox, step.other)}",
     ]
     return " ".join(part for part in parts if isinstance(part, str))
@@ -42,6 +43,7 @@ def read_suffix(text: str, way: Way) -> tuple[Way, Meeting | None, str] | None:
         repeated=tuple(int(place) - 1 for place in places),
         delay=timedelta(seconds=float(found["seconds"] or 0)),
         dies=bool(found["dies"]),
+        own_commits=int(found["commits"]) if found["commits"] else None,
     )
     return way, Meeting(found["meeting"]) if found["meeting"] else None, found["other"] or ""
 

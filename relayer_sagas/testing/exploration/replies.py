@@ -18,16 +18,12 @@ class Replies:
         self.unasked = {kind for annotation in listed for kind in message_types(annotation)}
         self.count = 1  # how many were listed for the last delivery
         self._runtime, self._chosen = harness.sandbox.runtime, 0
-        self._misuse: BaseException | None = None
+        self.misuse: BaseException | None = None
         for annotation, replies in listed.items():
             harness.stub(annotation, partial(self._reply, replies))
 
     def choose(self, place: int) -> None:
         self._chosen, self.count = place, 1
-
-    def raise_misuse(self) -> None:
-        if self._misuse:
-            raise self._misuse
 
     def _reply(self, replies: Any, command: object) -> object:
         try:
@@ -44,5 +40,5 @@ class Replies:
                 message_type(type(each))
             return listed[self._chosen]
         except Exception as error:
-            self._misuse = error  # the test's own mistake, which no failure policy should see
+            self.misuse = error  # the test's own mistake, which no failure policy should see
             raise

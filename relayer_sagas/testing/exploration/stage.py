@@ -17,8 +17,17 @@ from relayer_sagas.delivery.effects import AfterWrite, Effect
 from relayer_sagas.storage.records import QueuedMessage
 from relayer_sagas.testing.database.scratch import Waiting
 from relayer_sagas.testing.database.snapshots import Snapshot, snapshots_of
+from relayer_sagas.testing.errors import HarnessError
 from relayer_sagas.testing.exploration.choice import Choice, Meeting, Way
-from relayer_sagas.testing.exploration.overlap import Footprint, Kind, Recorder, Statement, before_waiting, holds_state
+from relayer_sagas.testing.exploration.overlap import (
+    Footprint,
+    Kind,
+    Recorder,
+    Statement,
+    before_waiting,
+    holds_state,
+    is_write,
+)
 from relayer_sagas.testing.exploration.replies import Replies
 from relayer_sagas.testing.exploration.situation import Situation, Spent, is_deferred, is_held
 from relayer_sagas.testing.exploration.watching import Watch
@@ -39,6 +48,7 @@ class Run:
     read_clock: bool
     kept_to_itself: bool
     used_own_connection: bool
+    own_commits: int
     statements: Sequence[Statement] = ()
     other: "Run | None" = None
     stale: Sequence[str] = ()  # the tables that it read before the other changed them
@@ -50,6 +60,7 @@ class Stage:
     def __init__(self, sandbox: Sandbox, focus: Focus, replies: Replies, stack: ExitStack) -> None:
         self.records_statements = False
         self._sandbox, self._replies = sandbox, replies
+        self._misuse: BaseException | None = None
         self._watch = Watch(sandbox, focus, stack)
         self.snapshots = snapshots_of(sandbox.slot)
         stack.callback(self.snapshots.close)
@@ -71,12 +82,21 @@ class Stage:
     def run(self, situation: Situation, choice: Choice) -> Run:
         if choice.other is None:
             return self._deliver(situation, choice, is_recorded=self.records_statements)
-        if choice.meeting is Meeting.DURING:
-            return self._run_during(situation, choice, choice.other)
-        return self._overlap(situation, choice, choice.other)
+        if choice.meeting is Meeting.OVERLAP:
+            return self._overlap(situation, choice, choice.other)
+        return self._run_during(situation, choice, choice.other)
 
     def hold_limit(self, row: QueuedMessage) -> timedelta:
         return timedelta(seconds=self._sandbox.runner(row.consumer).consumer.settings.policy.hold_limit)
+
+    def would_conflict(self, one: Choice, mine: Footprint, other: Choice, theirs: Footprint) -> bool:
+        """Whether both change one saga in their transactions, so that its version would make the second run again."""
+        rows = one.taken.row, other.taken.row
+        if rows[0].saga_id != rows[1].saga_id or any(
+            self._sandbox.runner(row.consumer).runs_beside(row) for row in rows
+        ):
+            return False
+        return rows[0].saga_id is not None and mine.shares_rows(theirs, self._recorder.states)
 
     def _listen(self, engine: Engine) -> None:
         self._watch.listen(engine)
@@ -85,7 +105,7 @@ class Stage:
     def _overlap(self, situation: Situation, choice: Choice, other: Choice) -> Run:
         alone, first = (self._deliver(situation, each, is_recorded=True) for each in (choice, other))
         mine, theirs = (Footprint.of(each.statements, situation.tables, each.after.tables) for each in (alone, first))
-        early = before_waiting(mine, theirs)
+        early = [] if self.would_conflict(choice, mine, other, theirs) else before_waiting(mine, theirs)
         stale = {name for each in early if each.kind is Kind.READ for name in each.tables} & theirs.changed
         self._recorder.earlier = deque(early)
         try:
@@ -102,7 +122,7 @@ class Stage:
                     inner.append(self._deliver(middle, other))
                 self.enter(inner[0].after)
 
-        run = self._deliver(situation, choice, after_outside_call=meanwhile)
+        run = self._deliver(situation, choice, at_outside_call=meanwhile)
         if not inner:  # in a replay, the step may no longer make such a call
             return self._after(self._deliver(situation, other), choice)
         [first] = inner
@@ -122,7 +142,7 @@ class Stage:
         choice: Choice,
         *,
         is_recorded: bool = False,
-        after_outside_call: Callable[[], None] | None = None,
+        at_outside_call: Callable[[], None] | None = None,
     ) -> Run:
         sandbox, watch, stubs, way = self._sandbox, self._watch, self._sandbox.router.stubs, choice.way
         row = self.snapshots.restore_claiming(situation.tables, choice.taken.row)
@@ -135,18 +155,20 @@ class Stage:
         stubs.repeated, stubs.copy_ids = way.repeated, []
         self._replies.choose(way.reply)
         watch.reset()
-        watch.on_delivery = partial(self._interfere, way.dies, after_outside_call)
+        watch.on_delivery = partial(self._interfere, choice, at_outside_call)
+        watch.on_own_statement = partial(self._before_own_statement, way)
         try:
             attempt = sandbox.deliver(row)
         finally:
             sandbox.on_commit, self._recorder.statements, stubs.repeated = outer, None, ()
-        self._replies.raise_misuse()
+        if misuse := self._misuse or self._replies.misuse:
+            raise misuse
         sandbox.sends = [send for send in sandbox.sends if send.envelope.id not in stubs.copy_ids]
         crashes, duplicates, long_delays = situation.spent
         after = self.look(Spent(crashes + way.dies, duplicates + len(way.repeated), long_delays))
-        if after_outside_call is None and _is_in_vain(situation, after, choice, attempt.outcome):
+        if at_outside_call is None and _is_in_vain(situation, after, choice, attempt.outcome):
             after = situation
-        seen = (watch.read_clock, watch.kept_to_itself, watch.used_own_connection)
+        seen = (watch.read_clock, watch.kept_to_itself, watch.used_own_connection, watch.own_commits)
         sends = after.sends[len(situation.sends) :]
         return Run(after, attempt.outcome, attempt.error, effects, sends, self._replies.count, *seen, statements)
 
@@ -160,8 +182,20 @@ class Stage:
         if not way.is_expiry:  # that is a move of its own, wherever timers have taken the clock
             row.held_since, row.deferred_since = row.held_since and now, row.deferred_since and now
 
-    def _interfere(self, dies: bool, after_outside_call: Callable[[], None] | None, delivery: Delivery) -> None:
-        if not (dies or after_outside_call):
+    def _before_own_statement(self, way: Way, sql: str) -> None:
+        if way.own_commits and self._watch.own_commits >= way.own_commits:
+            raise ClaimLost
+        holders = [each for each in self._watch.deliveries if each.unit.is_open and each.unit.connection]
+        if holders and self._sandbox.database.dialect.max_writers == 1 and is_write(sql):
+            self._misuse = HarnessError(
+                f"The consumer {holders[0].row.consumer!r} writes through a session of its own inside its delivery's "
+                "transaction, and SQLite would make it wait for itself. Use ctx.session, or transaction=False, or "
+                'explore with url="postgresql://...".'
+            )
+            raise self._misuse
+
+    def _interfere(self, choice: Choice, at_outside_call: Callable[[], None] | None, delivery: Delivery) -> None:
+        if not ((dies := choice.way.dies) or at_outside_call):
             return
         call, unit = delivery.call, delivery.unit
 
@@ -172,6 +206,8 @@ class Stage:
             raise unit.fatal_error
 
         def call_and_interfere(function: Callable[..., Any], *args: Any) -> Any:
+            if at_outside_call and unit.connection is None and choice.meeting is Meeting.BEFORE_CALL:
+                at_outside_call()
             try:
                 return call(function, *args)
             except BaseException as error:
@@ -179,8 +215,8 @@ class Stage:
                     die()
                 raise
             finally:
-                if after_outside_call and unit.connection is None:
-                    after_outside_call()
+                if at_outside_call and unit.connection is None:
+                    at_outside_call()
 
         delivery.call = call_and_interfere  # type: ignore[method-assign]
         if dies:

@@ -1,6 +1,7 @@
 """Putting what a search found into a report."""
 
 import re
+from datetime import datetime
 from typing import Any
 
 from relayer_sagas.testing.exploration.budget import DELIVERIES_PER_STATE
@@ -38,7 +39,8 @@ def failed(world: World, result: Result, failure: Failure, *, is_shortest: bool)
     which = "The shortest order that shows it" if is_shortest else "An order that shows it, not surely the shortest"
     parts = [failure.problem.text, f"{which} ({result.states:,} states searched):", numbered(trace)]
     if result.rests or len(steps) <= _LONGEST_PRINTED or failure.is_dead_letter:
-        parts += ["To replay it as a test:", _replay_call(world.scenario, steps)]
+        now = world.began if world.scenario.now or world.has_read_clock else None  # the time of day may matter
+        parts += ["To replay it as a test:", _replay_call(world.scenario, steps, now)]
     found: dict[str, Any] = {"problem": failure.problem.text, "error": failure.problem.error}
     return Report("\n\n".join(parts), states=result.states, trace=trace, steps=steps, **found)
 
@@ -65,10 +67,16 @@ def _not_tried(world: World) -> list[str]:
     found = [
         f"more crashes than {crashes:,}" if crashes else "a worker that dies (crashes=1)",
         f"more repeated replies than {duplicates:,}" if duplicates else "a reply that arrives twice (duplicates=1)",
-        "three transactions at once" if world.scenario.overlap else "two transactions at once (overlap=True)",
+        "three transactions at once, or two of which one may wait for a lock"
+        if world.scenario.overlap
+        else "two transactions at once (overlap=True)",
     ]
     if world.has_spared_holds:
         found.append("a message so slow that a held or deferred one reaches its limit")
+    if world.has_read_clock:
+        found.append("every delay of a delivery that reads ctx.now")
+    if any(each.settings.batch_size > 1 for each in world.sandbox.wiring.registry.consumers.values()):
+        found.append("deliveries that share a batch")
     if world.sandbox.wiring.schedules:
         found.append("the ticks of schedules")
     return found
@@ -82,7 +90,7 @@ def _costly(world: World) -> list[str]:
     return found
 
 
-def _replay_call(scenario: Scenario, steps: list[str]) -> str:
+def _replay_call(scenario: Scenario, steps: list[str], now: datetime | None) -> str:
     """Functions go by their names. The URL may hold a password, so it is left as a name too."""
 
     def named(function: object, otherwise: str) -> str:
@@ -99,6 +107,7 @@ def _replay_call(scenario: Scenario, steps: list[str]) -> str:
         "url": scenario.url and "url",
         "metadata": scenario.metadata and "metadata",
         "allow_active": scenario.allow_active and "True",
+        "now": now and f"datetime.fromisoformat({now.isoformat()!r})",
     }
     lines = ["app", repr(steps), *(f"{name}={value}" for name, value in arguments.items() if value)]
     return "\n".join(["    replay(", *(f"        {line}," for line in lines), "    )"])

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from relayer_sagas.testing.database.scratch import Waiting
 from relayer_sagas.testing.errors import HarnessError
 from relayer_sagas.testing.exploration.budget import Timer
 from relayer_sagas.testing.exploration.choice import Choice
@@ -40,7 +41,10 @@ def walk(world: World, max_steps: int, choose: Chooser, timer: Timer | None = No
 
 
 def in_order(world: World, arrange: Callable[[list[Any]], None] = lambda candidates: None) -> Chooser:
-    return lambda situation: next(iter(_first_moves(world, situation, arrange)), None)
+    def plain(situation: Situation, taken: Waiting) -> list[Move]:
+        return [move] if not (move := world.move(situation, Choice(taken))).is_idle else []
+
+    return lambda situation: next(iter(_first_moves(world, situation, arrange, plain)), None)
 
 
 def at_random(world: World, seed: int) -> Chooser:
@@ -48,7 +52,9 @@ def at_random(world: World, seed: int) -> Chooser:
 
     def choose(situation: Situation) -> Move | None:
         is_joint = world.has_joint_moves(situation)
-        moves = world.all_moves(situation) if is_joint else _first_moves(world, situation, chance.shuffle)
+        moves = (
+            world.all_moves(situation) if is_joint else _first_moves(world, situation, chance.shuffle, world.moves_of)
+        )
         return chance.choice(moves) if moves else None
 
     return choose
@@ -81,15 +87,20 @@ def _read(name: str, plain: dict[str, Move]) -> Choice | None:
         way, meeting, other_name = suffix
         if meeting is None:
             return replace(choice, way=way)
-        if other_name in plain and (other := plain[other_name].choice).taken is not choice.taken:
+        if (other := _read(other_name, plain)) and other.other is None and other.taken is not choice.taken:
             return Choice(choice.taken, way, other, meeting)
     return None
 
 
-def _first_moves(world: World, situation: Situation, arrange: Callable[[list[Any]], None]) -> list[Move]:
+def _first_moves(
+    world: World,
+    situation: Situation,
+    arrange: Callable[[list[Any]], None],
+    moves_of: Callable[[Situation, Waiting], list[Move]],
+) -> list[Move]:
     """The moves of the first message that has any, once `arrange` has put them in order."""
     candidates = ready(situation.waiting)
     if all(is_put_off(each) or delay_of(each) for each in candidates) and any(map(is_put_off, candidates)):
         return world.all_moves(situation)
     arrange(candidates)
-    return next(filter(None, (world.moves_of(situation, each) for each in candidates)), [])
+    return next(filter(None, (moves_of(situation, each) for each in candidates)), [])

@@ -18,6 +18,7 @@ from relayer_sagas.testing.focus import Detail, Focus
 from relayer_sagas.testing.sandbox import Sandbox
 
 _ATTRIBUTES: dict[str, Detail] = {"saga_version": "version", "saga_updated_at": "time"}
+_CANCELLING = "relayer_outbox.message_id ="  # as `app.cancel` looks for a send
 _ALL_COLUMNS = re.compile(r"(?<!\()\*")
 
 
@@ -28,6 +29,8 @@ class Watch:
         self.deliveries: list[Delivery] = []
         self.read_clock = False
         self.used_own_connection = False
+        self.own_commits = 0
+        self.on_own_statement: Callable[[str], None] = lambda sql: None  # on a connection of the application's own
         self.on_delivery: Callable[[Delivery], None] = lambda delivery: None
         self._sandbox, self._focus = sandbox, focus
         self._watch_contexts()
@@ -38,15 +41,15 @@ class Watch:
         stack.callback(logger.removeFilter, self._hush)
 
     def reset(self) -> None:
-        self.deliveries = []
+        self.deliveries, self.own_commits = [], 0
         self.read_clock = self.used_own_connection = self._focus.is_touched = False
 
     @contextmanager
     def aside(self) -> Iterator[None]:
         """For a delivery in the middle of the one that is being watched."""
-        kept = self.deliveries, self.read_clock, self.on_delivery
+        kept = self.deliveries, self.read_clock, self.on_delivery, self.on_own_statement
         yield
-        self.deliveries, self.read_clock, self.on_delivery = kept
+        self.deliveries, self.read_clock, self.on_delivery, self.on_own_statement = kept
 
     @property
     def kept_to_itself(self) -> bool:
@@ -88,13 +91,21 @@ class Watch:
                 type.__setattr__(cls, name, _Watched(real, self._focus, detail))
 
     def listen(self, engine: Engine) -> None:
+        @event.listens_for(engine, "commit")
+        def count(connection: Connection) -> None:
+            self.own_commits += connection is not self._sandbox.slot.connection
+
         @event.listens_for(engine, "before_cursor_execute")
         def note(connection: Connection, cursor: Any, sql: str, parameters: Any, context: Any, many: bool) -> None:
             is_foreign = connection is not self._sandbox.slot.connection
             if not (is_foreign or any(map(_is_using_session, self.deliveries))):
                 return
             self._focus.is_touched = True
-            self.used_own_connection |= is_foreign
+            if is_foreign and self._sandbox.is_delivering:
+                self.used_own_connection = True
+                self.on_own_statement(sql)
+            if _CANCELLING in sql:
+                self._focus.on("cancelling")
             if "relayer_history" in sql and not sql.lstrip().startswith(("INSERT", "WITH given")):
                 self._focus.on("history")
             statement = getattr(context.compiled, "statement", None)

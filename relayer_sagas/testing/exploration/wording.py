@@ -97,6 +97,8 @@ def sentence(sandbox: Sandbox, step: Step) -> str:
     own, other = _sentence(sandbox, step), _sentence(sandbox, step.other)
     if step.choice.meeting is Meeting.DURING:
         return f"{own}. During its outside call, {other}"
+    if step.choice.meeting is Meeting.BEFORE_CALL:
+        return f"{own}. After it has loaded the state, and before its outside call, {other}"
     read = f", after that one has read {shown(', '.join(step.stale))}" if step.stale else ""
     return f"{own}. At the same time, and committing first{read}: {other}"
 
@@ -137,7 +139,9 @@ def _sentence(sandbox: Sandbox, step: Step) -> str:
     results = [f"sends {sends}"] if sends else []
     results += [f"sets the timeout {name!r}" for name in step.timeouts] + ([step.ending] if step.ending else [])
     event = f"{_duration(way.delay)} later, {event}" if way.delay else event
-    if way.dies:
+    if way.own_commits:
+        results = [f"its worker dies after commit {way.own_commits} of its own sessions"]
+    elif way.dies:
         results = ["its worker dies before the commit"]
     elif step.outcome is Outcome.POSTPONED and step.error:
         results = ["defers it"]

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import cache
 from itertools import combinations, permutations
 
@@ -47,6 +47,7 @@ class Scenario:
     crashes: int
     duplicates: int
     overlap: bool
+    now: datetime | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,10 +81,11 @@ class World:
     def __init__(self, scenario: Scenario, stack: ExitStack) -> None:
         self.scenario, self._stack = scenario, stack
         harness = self._harness = stack.enter_context(
-            ExploringHarness(scenario.app, scenario.url, metadata=scenario.metadata)
+            ExploringHarness(scenario.app, scenario.url, metadata=scenario.metadata, now=scenario.now)
         )
         sandbox = self.sandbox = harness.sandbox
         sandbox.lift_limits()  # which only choose among the orders that are all tried here
+        self.began = sandbox.now
         self._loop: Loop | None = None
         if scenario.setup:
             self._call(scenario.setup)
@@ -106,6 +108,10 @@ class World:
         self.start = sandbox.call(self._stage.look, Spent())
         self._clock_looks = Counter[object]()
         self._deciders: set[object] = set()
+
+    @property
+    def has_read_clock(self) -> bool:
+        return bool(self._clock_looks)
 
     def describer(self, without: Detail | None = None) -> Describer:
         details = self.focus.details - {without}
@@ -138,7 +144,9 @@ class World:
     def moves_of(self, situation: Situation, taken: Waiting) -> list[Move]:
         """All that involve no other message, and change anything."""
         plain = self.plain_moves(situation, taken)
-        odd = [self.move(situation, Choice(taken, way)) for move in plain for way in self._other_ways(move)]
+        late = [Choice(taken, move.choice.way._replace(delay=each)) for move in plain for each in self._delays(move)]
+        plain += [self.move(situation, choice) for choice in late]
+        odd = [self.move(situation, Choice(taken, way)) for move in plain for way in self._faults(move)]
         return [move for move in (*plain, *odd) if not move.is_idle]
 
     def has_joint_moves(self, situation: Situation) -> bool:
@@ -171,7 +179,7 @@ class World:
     def _calls_out(self, each: Waiting) -> bool:
         return self.sandbox.runner(each.row.consumer).runs_beside(each.row)
 
-    def _other_ways(self, move: Move) -> Iterator[Way]:
+    def _faults(self, move: Move) -> Iterator[Way]:
         taken, way, spent = move.choice.taken, move.choice.way, move.source.spent
         places = range(len(move.run.sends) if taken.row.consumer == STUB else 0)
         for count in range(1, min(self.scenario.duplicates - spent.duplicates, len(places)) + 1):
@@ -179,10 +187,11 @@ class World:
         # Any other attempt that dies is rolled back whole.
         if spent.crashes < self.scenario.crashes and (move.run.used_own_connection or self._calls_out(taken)):
             yield way._replace(dies=True)
-        if move.run.read_clock:
-            yield from (way._replace(delay=delay) for delay in self._delays(move))
+            yield from (way._replace(dies=True, own_commits=count) for count in range(1, move.run.own_commits))
 
     def _delays(self, move: Move) -> list[timedelta]:
+        if not move.run.read_clock:
+            return []
         row, describer = move.choice.taken.row, self.describer(without="time")
         kind = (row.consumer, row.envelope.type, move.run.outcome, tuple(send.kind for send in move.run.sends))
 
@@ -203,29 +212,40 @@ class World:
         if delays != []:
             self._deciders.add(kind)
             self.focus.on("time")
+        elif "time" not in self.focus.details and self._differs_earlier(move, result_after, is_thorough=is_thorough):
+            self.focus.on("time")
         if delays or move.source.spent.long_delays:
             return delays or []
         # One that only keeps the time may be late too, which a later delivery could tell.
         is_kept = delays is None or holds_time_after(lines_after(LONGEST), move.source.now + LONGEST / 2)
         return [LONGEST] if is_kept else []
 
+    def _differs_earlier(self, move: Move, result_after: Callable[[timedelta], str], *, is_thorough: bool) -> bool:
+        """Another order may reach the same tables with no timer, and so at an earlier time."""
+        if not (back := self.start.now - move.source.now):
+            return False
+        if result_after(back) != result_after(timedelta(0)):
+            return True
+        return is_thorough and delays_that_matter(lambda delay: result_after(back + delay)) != []
+
     def _meetings(self, situation: Situation, moves: list[Move]) -> Iterator[Move]:
         if not (self.scenario.overlap or any(self._calls_out(move.choice.taken) for move in moves)):
             return
         plain = [
-            (move.choice, Footprint.of(move.run.statements, situation.tables, move.run.after.tables))
+            (move, Footprint.of(move.run.statements, situation.tables, move.run.after.tables))
             for move in moves
-            if move.choice.way == Way(move.choice.way.reply)
+            if not (move.choice.way.dies or move.choice.way.repeated)
         ]
-        for (one, mine), (other, theirs) in permutations(plain, 2):
-            row, other_row = one.taken.row, other.taken.row
-            if row is other_row or self._take_turns(row, other_row):
+        for (first, mine), (second, theirs) in permutations(plain, 2):
+            one, other = first.choice, second.choice
+            if one.taken is other.taken or self._take_turns(one.taken.row, other.taken.row):
                 continue
             if self._calls_out(one.taken) and mine.shares_rows(theirs, mine.changed):
                 yield self.move(situation, replace(one, other=other, meeting=Meeting.DURING))
-            is_one_saga = row.saga_id is not None and row.saga_id == other_row.saga_id
-            if is_one_saga and not (self._calls_out(one.taken) or self._calls_out(other.taken)):
-                continue  # the state's version makes one of them run again
+                if first.run.used_own_connection and not second.run.kept_to_itself:
+                    yield self.move(situation, replace(one, other=other, meeting=Meeting.BEFORE_CALL))
+            if self._stage.would_conflict(one, mine, other, theirs):
+                continue
             reads = [each for each in before_waiting(mine, theirs) if each.kind is Kind.READ]
             if any(each.tables & theirs.changed and not each.loads_state for each in reads):
                 yield self.move(situation, replace(one, other=other, meeting=Meeting.OVERLAP))
