@@ -26,9 +26,7 @@ _KEPT = "Why, for the saga's history."
 
 
 def _of_one_saga(command: F) -> F:
-    version = click.option(
-        "--if-version", "version", type=int, metavar="N", help="Only if it is still at this version."
-    )
+    version = click.option("--if-version", "version", metavar="N", help="Only if it is still at this version.")
     for decorate in (version, by_option, tenant_option, click.argument("key"), click.argument("name")):
         command = decorate(command)
     return command

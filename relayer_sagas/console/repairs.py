@@ -35,7 +35,7 @@ async def ask(exchange: Exchange, form: Fields | None = None, problem: Exception
         place = locate(store_named(wiring, saga.name), saga.key, saga.tenant)
         values["version"], texts = await exchange.run(editable_texts, wiring, place)
         values["fields"], values["too_long"] = _fields(texts, _changes(form or Fields()))
-    is_stale = exchange.number("version") not in (None, values["version"])
+    is_stale = exchange.text("version") not in (None, str(values["version"]))
     status = 200 if problem is None else 400 if isinstance(problem, MessageError) else 409
     values |= {"problem": problem, "is_stale": is_stale, "reason": form.get("reason", "") if form else ""}
     return await exchange.page("repair", status=status, **values)
@@ -43,7 +43,7 @@ async def ask(exchange: Exchange, form: Fields | None = None, problem: Exception
 
 async def act(exchange: Exchange, form: Fields) -> Response:
     verb, saga = exchange.path.strip("/"), exchange.saga()
-    options = {"tenant": saga.tenant, "by": exchange.operator, "version": exchange.number("version")}
+    options = {"tenant": saga.tenant, "by": exchange.operator, "version": exchange.text("version")}
 
     async def change() -> Sequence[int]:
         return [await _ACTS[verb](exchange, saga, form, options)]

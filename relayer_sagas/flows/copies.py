@@ -85,7 +85,8 @@ class RowCopy:
             if (theirs := states.load(beside, repository.mapper, identity)) is None:
                 session.expunge(row)
                 return None
-            if getattr(theirs, store.version_attribute) != self._before[store.version_attribute]:
+            version = store.version_attribute
+            if store.may_keep_version or getattr(theirs, version) != self._before[version]:
                 _refuse_overlap(
                     delivery, (name for name in changed if _differ(self._before[name], getattr(theirs, name)))
                 )

@@ -144,7 +144,7 @@ class Operations:
         *,
         tenant: str | None = None,
         by: str | None = None,
-        version: int | None = None,
+        version: int | str | None = None,
     ) -> bool:
         """Reject an active saga, which then compensates. Returns False if it is not active."""
         place, catalog = self._locate(name, key, tenant), self._wiring.catalog
@@ -180,7 +180,7 @@ class Operations:
         *,
         tenant: str | None = None,
         by: str | None = None,
-        version: int | None = None,
+        version: int | str | None = None,
     ) -> dict[str, tuple[Any, Any]]:
         """Change the state through the ORM, and wake its held messages. Returns each change, before and after.
 
@@ -196,7 +196,7 @@ class Operations:
         *,
         tenant: str | None = None,
         by: str | None = None,
-        version: int | None = None,
+        version: int | str | None = None,
     ) -> bool:
         """End an active saga without running any of its code, and cancel its timeouts. False if it is not active."""
         return repairs.complete(self._wiring, self._request(name, key, tenant, _given(reason), by, version))
@@ -210,7 +210,7 @@ class Operations:
         *,
         tenant: str | None = None,
         by: str | None = None,
-        version: int | None = None,
+        version: int | str | None = None,
     ) -> bool:
         """Make a timeout due now; for a flow, a step's `within` or `after`. Returns False if it is already due."""
         return repairs.fire(self._wiring, self._request(name, key, tenant, reason, by, version), timeout)
@@ -224,7 +224,7 @@ class Operations:
         force: bool = False,
         dry_run: bool = False,
         by: str | None = None,
-        version: int | None = None,
+        version: int | str | None = None,
     ) -> EraseReport:
         """Delete the state and every stored body to or from it. One that has not ended needs `force`."""
         request = self._request(name, key, tenant, None, by, version)
@@ -322,7 +322,7 @@ class Operations:
         return locate(store_named(self._wiring, name), key, tenant)
 
     def _request(
-        self, name: str, key: object, tenant: str | None, reason: str | None, by: str | None, version: int | None
+        self, name: str, key: object, tenant: str | None, reason: str | None, by: str | None, version: int | str | None
     ) -> repairs.Request:
         return repairs.Request(self._locate(name, key, tenant), reason, operator(by), version)
 

@@ -41,7 +41,7 @@ class Request:
     place: Located
     reason: str | None
     by: str | None
-    version: int | None
+    version: int | str | None
 
 
 def in_unit(wiring: Wiring, act: Callable[[UnitOfWork], T]) -> T:

@@ -79,7 +79,11 @@ class SagaLoader(StateRepository):
         session = unit.session
         held = set(map(instance_state, session))  # middleware or a hook may go on to change these
         loaded = self._ask(call, load)
-        if loaded is None or loaded in call.found or not (unit.locks_states or loaded.expected is None):
+        if (
+            loaded is None
+            or loaded in call.found
+            or not (unit.locks_states or self.store.may_keep_version or loaded.expected is None)
+        ):
             return loaded
         unit.states.loaded.remove(loaded)
         session.flush()

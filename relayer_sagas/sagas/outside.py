@@ -31,7 +31,7 @@ def reject(
     reason: str,
     *,
     by: str | None = None,
-    version: int | None = None,
+    version: int | str | None = None,
 ) -> bool:
     """With no session, in a transaction of its own."""
     database = catalog.environment.database
@@ -80,10 +80,10 @@ def _require_current_view(dialect: Dialect, connection: Connection, saga_id: str
         )
 
 
-def require_version(store: StateStore, row: Any, version: int | None) -> None:
-    """A saga that has no row is at version 0."""
+def require_version(store: StateStore, row: Any, version: object) -> None:
+    """A saga that has no row is at version 0. It is compared as text, since a model's own version may be a UUID."""
     current = 0 if row is None else getattr(row, store.version_attribute)
-    if version is not None and version != current:
+    if version is not None and str(version) != str(current):
         raise RepairRefusedError(
             f"The saga has changed since it was read: it is at version {current}, not {version}. Nothing was changed."
         )

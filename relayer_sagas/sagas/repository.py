@@ -58,7 +58,7 @@ class StateRepository:
             saga_id, identity = self.store.locate(key, tenant)
         except MessageError as error:
             raise DeadLetterRequested() from error
-        unit = delivery.unit
+        unit, lock = delivery.unit, lock or self.store.may_keep_version
         is_preloaded, row = (False, None) if lock else unit.take_preloaded(saga_id)
         if not is_preloaded:
             row = self.fetch(unit, identity, lock=lock or unit.locks_states)

@@ -58,6 +58,7 @@ class StateStore(ABC):
     """One state class. Its row is the versioned ORM object; its state is what saga code is given."""
 
     version_attribute = "saga_version"
+    may_keep_version = False  # whether a change may leave it as it was, so that only a lock keeps others out
     mutable_attributes: tuple[str, ...] = ()  # columns whose values can change in place, unseen by the ORM
     custom_attributes: frozenset[str] = frozenset()  # those of them that are so only if they hold a container
     json_attributes: frozenset[str] = frozenset()  # those of them whose repr shows all that they hold
@@ -136,6 +137,7 @@ class MappedStore(StateStore):
         self._mapper: Mapper[Any] = mapper
         self.is_tenanted = self.has_tenants = issubclass(cls, HasTenant)
         self.is_xmin = issubclass(cls, XminSagaState)
+        self.may_keep_version = mapper.version_id_generator is False and not self.is_xmin
         self.has_step = issubclass(cls, HasStep)
         attribute_of: dict[object, str] = {column: name for name, column in mapper.columns.items()}
         self.version_attribute = attribute_of.get(mapper.version_id_col, "saga_version")

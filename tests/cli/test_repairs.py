@@ -78,6 +78,7 @@ def test_edit_takes_values_as_typed_and_show_tells_who_why_and_what(cli, billing
         (["--set", "total"], 2, "COLUMN=VALUE"),
         (["--set", "reminders=6"], 2, "twice"),
         (["--if-version", "9"], 1, "version"),
+        (["--if-version", "c0ffee"], 1, "not c0ffee"),
     ],
 )
 def test_a_refused_edit_names_the_cause_and_changes_nothing(cli, billing, options, code, named):
