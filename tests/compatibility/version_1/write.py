@@ -4,20 +4,14 @@ They are a record of what users' databases hold. Once version 1 is released, nev
 them, the change would break those databases too.
 """
 
-import re
-import sqlite3
-import subprocess
-import tempfile
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from relayer_sagas.storage.tables import SCHEMA_VERSION
+from tests.compatibility import dumps
 from tests.compatibility.version_1.travel import TENANT, Added, Booked, Ended, SendMail, Trip, create_app, send
 from tests.support.internals import database_of
-from tests.support.postgres import ScratchDatabase, shared_server, with_parts
-
-FOLDER = Path(__file__).parent
 
 
 def fill(url):
@@ -41,25 +35,10 @@ def fill(url):
         app.sagas.reject(Trip, 4, "fraud", tenant=TENANT)  # its first compensation is still queued
 
 
-def save(name, lines):
-    # Tracebacks name the checkout's folder.
-    (FOLDER / name).write_text("\n".join(lines).replace(f"{FOLDER.parents[2]}/", "") + "\n", encoding="utf-8")
-
-
 def main():
     assert SCHEMA_VERSION == 1, "Copy this folder for a new version."
-    with tempfile.TemporaryDirectory() as folder:
-        fill(f"sqlite:///{folder}/travel.db")
-        with closing(sqlite3.connect(f"{folder}/travel.db")) as connection:
-            save("sqlite.sql", connection.iterdump())
-    with shared_server() as server, closing(ScratchDatabase(server)) as database:
-        fill(database.url)
-        plain = with_parts(database.url, drivername="postgresql")
-        dump = subprocess.check_output(["pg_dump", "--inserts", "--no-owner", "--no-acl", plain], text=True)
-    # Without comments, psql's own commands and session settings, any client can load it.
-    noise = ("--", "\\", "SET ", "SELECT pg_catalog.set_config")
-    kept = "\n".join(line for line in dump.splitlines() if not line.startswith(noise))
-    save("postgresql.sql", [re.sub(r";\n+", ";\n", kept).strip()])
+    for name, dump in (("sqlite", dumps.of_sqlite), ("postgresql", dumps.of_postgresql)):
+        dumps.save(Path(__file__).with_name(f"{name}.sql"), dump(fill))
 
 
 if __name__ == "__main__":
