@@ -190,6 +190,13 @@ def campaign(session):
 
 
 @nox.session
+def sabotage(session):
+    """Run the campaign's flows without each defence in turn, and require that its checker objects."""
+    session.install("-e", ".[dev]")
+    session.run("pytest", "tests/campaign/sabotaged_flows.py", *session.posargs)
+
+
+@nox.session
 def benchmarks(session):
     """Measure speed against hand-written code."""
     session.install("-e", ".[dev]", "dbos", "pgqueuer", "uvloop")

@@ -19,12 +19,9 @@ def test_the_books_are_right_after_every_kind_of_fault(scenario, path, tmp_path)
     assert set(result.faults) == set(kinds)
 
 
-OF_FLOWS = tuple(name for name, each in SABOTAGES.items() if each.scenario == "flows")
-
-
-@pytest.mark.parametrize("defences", [("inbox",), ("version",), ("fence",), OF_FLOWS], ids="+".join)
-def test_the_campaign_fails_without_a_defence(defences, tmp_path):
-    scenario = SABOTAGES[defences[0]].scenario
+@pytest.mark.parametrize("defence", [name for name, each in SABOTAGES.items() if each.scenario != "flows"])
+def test_the_campaign_fails_without_a_defence(defence, tmp_path):
+    sabotage = SABOTAGES[defence]
     # The round ends at the first sign of damage, long before these counts.
-    result = Round(scenario, "sync", tmp_path, seed=1, messages=8000, faults=100, sabotages=defences).run()
-    assert {SABOTAGES[name].breaks for name in defences} <= {each.rule for each in result.violations}, str(result)
+    result = Round(sabotage.scenario, "sync", tmp_path, seed=1, messages=5000, faults=100, sabotages=(defence,)).run()
+    assert sabotage.breaks in {violation.rule for violation in result.violations}, str(result)

@@ -133,6 +133,7 @@ def release(tables: Tables, connection: Connection, rows: Sequence[QueuedMessage
     """Give claims back at no cost."""
     table = tables.outbox
     releasing = update(table).where(*_fence(tables), _is_unrenewed(tables)).values(_UNCLAIMED)
+    rows = sorted(rows, key=lambda row: row.seq or 0)  # as a claim locks them
     connection.execute(
         releasing, [_claim(row) | {"starts": row.starts, "taken_until": row.taken_until} for row in rows]
     )
