@@ -12,13 +12,14 @@ from relayer_sagas.app.relayer import BaseRelayer
 from relayer_sagas.sagas.catalog import SagaCatalog
 from relayer_sagas.testing.errors import HarnessError
 from relayer_sagas.testing.exploration.budget import Progress, Timer
+from relayer_sagas.testing.exploration.judge import Problem
 from relayer_sagas.testing.exploration.replies import Listed
 from relayer_sagas.testing.exploration.report import Report
 from relayer_sagas.testing.exploration.search import Failure, Limits, Result, search
 from relayer_sagas.testing.exploration.summary import failed, numbered, passed
 from relayer_sagas.testing.exploration.walks import as_named, at_random, in_order, walk
 from relayer_sagas.testing.exploration.wording import sentence, shown
-from relayer_sagas.testing.exploration.world import Problem, Scenario, World
+from relayer_sagas.testing.exploration.world import Scenario, World
 from relayer_sagas.testing.harness import Harness, require_count
 
 MAX_STEPS = 500

@@ -9,9 +9,10 @@ from relayer_sagas.storage.records import QueuedMessage, digest
 from relayer_sagas.testing.database.scratch import Waiting
 from relayer_sagas.testing.exploration.choice import Choice
 from relayer_sagas.testing.exploration.delays import LONGEST
+from relayer_sagas.testing.exploration.move import Move
 from relayer_sagas.testing.exploration.situation import Situation, is_plain
 from relayer_sagas.testing.exploration.tokens import Tokens
-from relayer_sagas.testing.exploration.world import Move, World
+from relayer_sagas.testing.exploration.world import World
 from relayer_sagas.testing.routing import STUB
 
 

@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 from relayer_sagas.testing.exploration.choice import Choice, Way
 from relayer_sagas.testing.exploration.fingerprint import Fingerprint, Fingerprinter
+from relayer_sagas.testing.exploration.judge import Problem
+from relayer_sagas.testing.exploration.move import Move
 from relayer_sagas.testing.exploration.situation import Situation, is_for_later, ready
 from relayer_sagas.testing.exploration.wording import Step
-from relayer_sagas.testing.exploration.world import Move, Problem, World
+from relayer_sagas.testing.exploration.world import World
 from relayer_sagas.testing.sandbox import Send
 
 
@@ -130,14 +132,14 @@ class Graph:
         core, _, sends = node.key
         if core.ending is None or not self._remembers:
             situation = self._real(node).situation
-            core.ending = situation, self._world.left_active(situation)
+            core.ending = situation, self._world.judge.left_active(situation)
         situation, active = core.ending
         if node.real is None:
             guess = situation if self._printer.has_sends_in_core else replace(situation, sends=sends.example)
-            if self._world.judge(guess, active) is None:
+            if self._world.judge.problem(guess, active) is None:
                 return None
         self.require_same_focus()
-        return self._world.judge(self._real(node).situation, active)
+        return self._world.judge.problem(self._real(node).situation, active)
 
     def steps(self, node: Node) -> list[Step]:
         steps = []

@@ -8,8 +8,9 @@ from math import inf
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.testing.exploration.budget import DELIVERIES_PER_STATE, Timer
 from relayer_sagas.testing.exploration.graph import Graph, Key, Node, Refocused
+from relayer_sagas.testing.exploration.judge import Problem
 from relayer_sagas.testing.exploration.wording import Step, error_text
-from relayer_sagas.testing.exploration.world import Problem, World
+from relayer_sagas.testing.exploration.world import World
 
 
 @dataclass(frozen=True)

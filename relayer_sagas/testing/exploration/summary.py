@@ -39,7 +39,7 @@ def failed(world: World, result: Result, failure: Failure, *, is_shortest: bool)
     which = "The shortest order that shows it" if is_shortest else "An order that shows it, not surely the shortest"
     parts = [failure.problem.text, f"{which} ({result.states:,} states searched):", numbered(trace)]
     if result.rests or len(steps) <= _LONGEST_PRINTED or failure.is_dead_letter:
-        now = world.began if world.scenario.now or world.has_read_clock else None  # the time of day may matter
+        now = world.began if world.scenario.now or world.lateness.was_clock_read else None  # the time of day may matter
         parts += ["To replay it as a test:", _replay_call(world.scenario, steps, now)]
     found: dict[str, Any] = {"problem": failure.problem.text, "error": failure.problem.error}
     return Report("\n\n".join(parts), states=result.states, trace=trace, steps=steps, **found)
@@ -73,7 +73,7 @@ def _not_tried(world: World) -> list[str]:
     ]
     if world.has_spared_holds:
         found.append("a message so slow that a held or deferred one reaches its limit")
-    if world.has_read_clock:
+    if world.lateness.was_clock_read:
         found.append("every delay of a delivery that reads ctx.now")
     if any(each.settings.batch_size > 1 for each in world.sandbox.wiring.registry.consumers.values()):
         found.append("deliveries that share a batch")

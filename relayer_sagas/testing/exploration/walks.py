@@ -9,10 +9,11 @@ from relayer_sagas.testing.database.scratch import Waiting
 from relayer_sagas.testing.errors import HarnessError
 from relayer_sagas.testing.exploration.budget import Timer
 from relayer_sagas.testing.exploration.choice import Choice
+from relayer_sagas.testing.exploration.move import Move
 from relayer_sagas.testing.exploration.names import name_of, read_suffix
 from relayer_sagas.testing.exploration.search import Failure, Result, dead_letter
 from relayer_sagas.testing.exploration.situation import Situation, delay_of, is_put_off, ready
-from relayer_sagas.testing.exploration.world import Move, World
+from relayer_sagas.testing.exploration.world import World
 
 Chooser = Callable[[Situation], Move | None]  # None if nothing can happen
 
@@ -35,7 +36,7 @@ def walk(world: World, max_steps: int, choose: Chooser, timer: Timer | None = No
             return result
         situation = move.run.after
     result.rests = 1
-    if problem := world.judge(situation, world.left_active(situation)):
+    if problem := world.judge.problem(situation, world.judge.left_active(situation)):
         result.failure = Failure(problem, steps)
     return result
 
