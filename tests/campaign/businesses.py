@@ -1,9 +1,8 @@
 """What a round needs to know of the application that it runs."""
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
-
-from sqlalchemy import text
 
 from tests.campaign.agency import app as agency_app
 from tests.campaign.agency import checker as agency_checker
@@ -12,13 +11,6 @@ from tests.campaign.agency.trips import orders
 from tests.campaign.bank import app as bank_app
 from tests.campaign.bank import checker as bank_checker
 from tests.campaign.bank.transfers import transfers
-
-REPEATS = """
-    SELECT count(*) FROM (
-        SELECT 1 FROM effects GROUP BY transfer_id, action, leg HAVING count(*) > 1
-        UNION SELECT 1 FROM effects WHERE turn > 0 GROUP BY transfer_id, turn HAVING count(*) > 1
-    ) AS repeats
-"""
 
 
 class Bank:
@@ -39,8 +31,10 @@ class Bank:
         return books.messages, bank_checker.check(books, accepted, ordered=self._is_ordered)
 
     def shows(self, rules, connection, accepted, thaws):
-        """Whether a sabotage has broken these rules, asked while the workers run."""
-        return connection.scalar(text(REPEATS))
+        """Whether a sabotage has broken these rules, asked while the workers run and requests await their answer."""
+        books, accepted = bank_checker.Books.read(connection), list(accepted)
+        known = replace(books, effects={each.id: books.effects.get(each.id, []) for each in accepted})
+        return rules <= {each.rule for each in bank_checker.check(known, accepted)}
 
 
 class Agency:
