@@ -16,7 +16,7 @@ from relayer_sagas.storage import schema
 from relayer_sagas.storage.connection import Fault
 from relayer_sagas.storage.database import Database
 from relayer_sagas.storage.dialect import Dialect
-from relayer_sagas.storage.records import Admission, ClaimRequest, Entry, QueuedMessage, WriteSet
+from relayer_sagas.storage.records import Admission, Claimed, ClaimRequest, Entry, QueuedMessage, Skip, WriteSet
 from relayer_sagas.storage.slot import ConnectionSlot
 from relayer_sagas.storage.state import history
 from tests.delivery.accounts import Account
@@ -108,6 +108,23 @@ def test_consumers_take_turns_within_their_quotas_and_the_limit(store):
     store.write(sends=[row(f"{consumer}{n}", consumer) for consumer in "abc" for n in range(4)])
     assert ids(store.claim(4, a=3, b=1)) == ["a0", "a1", "a2", "b0"]
     assert ids(store.claim(3, c=9, b=9)) == ["b1", "c0", "c1"]
+
+
+def test_a_claim_passes_over_the_given_sagas_and_goes_on_where_it_stopped(store):
+    def claim(limit, after=None):
+        return store.dialect.claim(store.slot, ClaimRequest({"a": limit}, limit, 10, Skip(skipped, after)))
+
+    skipped = frozenset({'s\t\t"Ид\\', *(f"s\t\t{n}" for n in range(300))})
+    for name, saga_id in enumerate(['s\t\t"Ид\\', None, "s\t\t7", 's\t\t"ид\\', "s\t\t8", "s\t\t300", "s\t\t9"]):
+        store.now += timedelta(seconds=1)
+        store.write(sends=[row(name, saga_id=saga_id)])
+    first = claim(2)
+    assert (ids(first.rows), first.skipped_to[0]) == (["1", "3"], NOW + timedelta(seconds=3))
+    store.write(sends=[row("behind", at=NOW), row("urgent", saga_id="s\t\t9", priority=5)])
+    second = claim(2, first.skipped_to)
+    assert (ids(second.rows), second.skipped_to[0]) == (["5"], store.now)
+    assert claim(2, second.skipped_to) == Claimed([], {}, second.skipped_to)
+    assert ids(store.claim()) == ["urgent", "behind", "0", "2", "4", "6"]
 
 
 def test_claims_at_once_share_no_row(store):

@@ -18,7 +18,7 @@ _OWN = f"""(SELECT {{place}}, -coalesce(priority, 0), coalesce(due_at, ready_at)
     FROM relayer_outbox FORCE INDEX (relayer_outbox_{{index}})
     WHERE consumer = %(name_{{place}})s AND {_IS_FREE} AND seq NOT IN %(tried)s
         AND NOT EXISTS (SELECT 1 FROM relayer_pauses WHERE name = %(name_{{place}})s) AND {{rest}} LIMIT {{quota}})"""
-# As `claims.CANDIDATES`, by index.
+# As `claims.candidates`, by index.
 _CANDIDATES = {
     "due": "due_at <= %(now)s ORDER BY due_at, seq",
     "lane": "lane IS NOT NULL ORDER BY lane, ready_at, seq",

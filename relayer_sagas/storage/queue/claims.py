@@ -36,14 +36,8 @@ _IS_FREE = "(claimed_until IS NULL OR claimed_until <= :now)"
 IS_READY = f"(due_at <= :now OR lane IS NOT NULL) AND {_IS_FREE}"
 IS_URGENT = text("priority > 0")  # as the index has it, and not as a parameter
 IS_UNPAUSED = "NOT EXISTS (SELECT 1 FROM {pauses} WHERE name = quota.key)"
-# A consumer's next rows are among the first of these: what is due, what waits in a lane, and what is due and urgent.
 _OWN = f"""SELECT seq, -coalesce(priority, 0) AS rank, coalesce(due_at, ready_at) AS since FROM {{outbox}}
     WHERE consumer = quota.key AND {_IS_FREE}"""
-CANDIDATES = (
-    f"{_OWN} AND due_at <= :now ORDER BY due_at, seq",
-    f"{_OWN} AND lane IS NOT NULL ORDER BY lane, ready_at, seq",
-    f"{_OWN} AND due_at <= :now AND {IS_URGENT} ORDER BY due_at",
-)
 _INSTANT = timedelta(microseconds=1)
 
 # A row that still bears a claim was with a worker that died or stalled, and may be why. Or that worker is alive,
@@ -58,6 +52,18 @@ _SIZE = "length(body) + coalesce(length(headers), 0)"
 _COMPUTED = {name: f"CASE WHEN {_SIZE} <= {_SMALL} THEN {name} END AS {name}" for name in ("body", "headers")}
 _RETURNED = (*QUEUED_COLUMNS, "due_at")
 _RETURNED_SQL = ", ".join([*(_COMPUTED.get(name, name) for name in _RETURNED), f"{_SIZE} AS size"])
+
+
+def candidates(of_all: str = "", of_due: str = "") -> tuple[str, ...]:
+    """A consumer's next rows are among the first of these: what is due, waits in a lane, or is due and urgent.
+
+    The arguments are further conditions, each beginning with AND.
+    """
+    return (
+        f"{_OWN}{of_all} AND due_at <= :now{of_due} ORDER BY due_at, seq",
+        f"{_OWN}{of_all} AND lane IS NOT NULL ORDER BY lane, ready_at, seq",
+        f"{_OWN}{of_all} AND due_at <= :now AND {IS_URGENT} ORDER BY due_at",
+    )
 
 
 def values(request: ClaimRequest, now: datetime) -> dict[str, Any]:
@@ -77,7 +83,7 @@ def lock_and_claim(tables: Tables, connection: Connection, request: ClaimRequest
     since = func.coalesce(outbox.c.due_at, outbox.c.ready_at)
     own = select(outbox.c.seq, -func.coalesce(outbox.c.priority, 0), since).where(*where)
     is_due = outbox.c.due_at <= now
-    candidates = {
+    by_name = {
         "due": own.where(is_due, *(_after(tables, skip) if skip else ())).order_by(outbox.c.due_at, outbox.c.seq),
         "lane": own.where(outbox.c.lane.is_not(None)).order_by(outbox.c.lane, outbox.c.ready_at, outbox.c.seq),
         "urgent": own.where(is_due, IS_URGENT).order_by(outbox.c.due_at),
@@ -85,7 +91,7 @@ def lock_and_claim(tables: Tables, connection: Connection, request: ClaimRequest
     due = {}
     for consumer, quota in request.quotas.items():
         found = set[tuple[int, datetime, int]]()
-        for index, each in candidates.items():
+        for index, each in by_name.items():
             query = each.where(outbox.c.consumer == consumer, pauses.lacks(tables, consumer))
             locked = locking.lock(
                 connection, by_index(query, outbox, f"relayer_outbox_{index}"), limit=quota, skips=True
@@ -93,11 +99,17 @@ def lock_and_claim(tables: Tables, connection: Connection, request: ClaimRequest
             found.update((rank, moment, seq) for seq, rank, moment in locked)
         due[consumer] = [seq for _, _, seq in sorted(found)]
     records = claim_locked(tables, connection, request, take_turns(request, due), now)
-    looked_to = max(record.due_at for record in records) - _INSTANT if len(records) == request.limit else now
     skipped_to = skip.after if skip else None
-    if skip and not any(record.priority for record in records):  # which may have come from anywhere
-        skipped_to = _last_skipped(tables, connection, next(iter(request.quotas)), skip, looked_to)
+    if skip and (until := looked_to(request, records, now)):
+        skipped_to = _last_skipped(tables, connection, next(iter(request.quotas)), skip, until)
     return finish(tables, connection, records, request, now)._replace(skipped_to=skipped_to)
+
+
+def looked_to(request: ClaimRequest, records: Sequence[Record[Any]], now: datetime) -> datetime | None:
+    """Until when the claim saw every due row. None if it took rows by priority, which may have come from anywhere."""
+    if any(record.priority for record in records):
+        return None
+    return max(record.due_at for record in records) - _INSTANT if len(records) == request.limit else now
 
 
 def claim_locked(

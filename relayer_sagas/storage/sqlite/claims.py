@@ -32,7 +32,7 @@ def claim(tables: Tables, slot: Transactions, request: ClaimRequest, clock: Call
 
 @cache
 def _find_due(tables: Tables) -> Executable:
-    candidates = " UNION ALL ".join(f"SELECT seq FROM ({each} LIMIT :limit)" for each in claims.CANDIDATES)
+    candidates = " UNION ALL ".join(f"SELECT seq FROM ({each} LIMIT :limit)" for each in claims.candidates())
     sql = f"""SELECT found.consumer, found.seq FROM json_each(:quotas) AS quota CROSS JOIN {{outbox}} AS found
         WHERE {claims.IS_UNPAUSED} AND found.seq IN ({candidates})
         ORDER BY -coalesce(found.priority, 0), coalesce(found.due_at, found.ready_at), found.seq"""
