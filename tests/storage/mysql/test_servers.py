@@ -95,7 +95,8 @@ def test_the_largest_body_fits_a_packet_and_a_limit_that_would_not_is_refused(ap
 def test_a_worker_that_is_refused_says_so_and_does_not_wait(apps, mysql_url, parts):
     app = apps(with_parts(mysql_url, **parts))
     app.consumer("pings").handler(note).build()
-    with pytest.raises(DatabaseUnavailableError, match=r"Access denied|Unknown database"), app.worker():
+    # Without TLS, asyncmy declines to send MySQL a password at all.
+    with pytest.raises(DatabaseUnavailableError, match=r"Access denied|Unknown database|Public key"), app.worker():
         pass
 
 
