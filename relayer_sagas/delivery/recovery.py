@@ -96,12 +96,12 @@ def _follow_up(consumer: Consumer, slot: ConnectionSlot, row: QueuedMessage, err
                 unit.scope = environment.runtime.scope()
                 verdict, committed = unit.scope(partial(_carry_out, consumer, unit, row, error))
         except AttemptFailed as failed:
-            row.seq, conflicts, losses = seq, conflicts + 1, losses + failed.was_cut
+            # A stalled process or a lock that another holds can use up the time limit, with no fault in that code.
+            may_pass = failed.was_cut or failed.is_overdue
+            row.seq, conflicts, losses = seq, conflicts + 1, losses + may_pass
             if failed.is_unreachable and not failed.was_cut:
                 raise failed.cause from failed.cause.__cause__
-            if (is_conflict(failed.cause) and conflicts <= CONFLICT_BUDGET) or (
-                failed.was_cut and losses < LOSSES_ALLOWED
-            ):
+            if (is_conflict(failed.cause) and conflicts <= CONFLICT_BUDGET) or (may_pass and losses < LOSSES_ALLOWED):
                 continue
             if isinstance(failed.cause, MissingKeyError):
                 return _record_plainly(consumer, slot, row, failed.cause, is_last_resort=True)

@@ -222,6 +222,21 @@ def test_a_handler_that_outlasts_the_time_limit_commits_nothing_and_spends_an_at
     assert (row.attempts, notes(app)) == (1, []) and row.last_error.startswith("TimeLimitError")
 
 
+@pytest.mark.parametrize(("stalls", "limit", "kept"), [(1, 1.0, ["told"]), (9, 0.2, [])], ids=["once", "always"])
+def test_a_callback_that_meets_a_stall_is_called_again_but_not_for_ever(app, stalls, limit, kept):
+    calls = []
+
+    def tell(ping, error, ctx):
+        calls.append(ping)
+        note(Ping("told"), ctx)
+        if len(calls) <= stalls:
+            sleep(limit + 0.1)
+
+    builder = app.consumer("pings").handler(fail).retry([]).time_limit(timedelta(seconds=limit))
+    assert deliver(open_shop(app, builder.on_dead_letter(tell)), Ping()) is Outcome.DEAD_LETTERED
+    assert notes(app) == kept and len(calls) <= 3
+
+
 def test_the_server_ends_a_statement_at_the_time_limit(postgres_app):
     def slow(ping: Ping, ctx):
         ctx.session.execute(text("SELECT pg_sleep(600)"))
