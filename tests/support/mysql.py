@@ -139,7 +139,7 @@ class Server:
 
     def start(self):
         settings = {"port": self.port, "bind_address": "127.0.0.1", "socket": self.folder / "socket", **self.settings}
-        settings |= {"tmpdir": self.folder} | ({} if self.is_mariadb else {"mysqlx": "OFF", "tls_version": ""})
+        settings |= {} if self.is_mariadb else {"mysqlx": "OFF", "tls_version": ""}
         command = [self._program, "--no-defaults", *self._files, *(f"--{k}={v}" for k, v in settings.items())]
         process = self._process = Process(command, self.folder / "server.log", cwd=self.folder, **unprivileged())
         wait_until(lambda: not process.running or answers(self.admin_url), timeout=120, what="MySQL to start")
@@ -162,5 +162,6 @@ class Server:
 
     @property
     def _files(self):
+        """A server that starts deletes the temporary tables that it finds, so no two may share a folder for them."""
         log = "--innodb_log_file_size=16M" if self.is_mariadb else "--innodb_redo_log_capacity=64M"
-        return f"--datadir={self.folder / 'data'}", log
+        return f"--datadir={self.folder / 'data'}", f"--tmpdir={self.folder}", log
