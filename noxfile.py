@@ -146,7 +146,8 @@ def lowest(session):
     requirements = project["dependencies"] + [
         line for name in EXTRAS for line in project["optional-dependencies"][name]
     ]
-    session.install("-e", ".[dev]", *(re.sub(r">=([\d.]+)(,<[\d.]+)?", r"==\1", line) for line in requirements))
+    by_name = {line.partition(">=")[0]: line for line in requirements}  # an extra may ask for more than the core
+    session.install("-e", ".[dev]", *(re.sub(r">=([\d.]+)(,<[\d.]+)?", r"==\1", line) for line in by_name.values()))
     session.run("pytest", *PARALLEL, *session.posargs)
 
 
