@@ -31,7 +31,7 @@ class Housekeeper:
         self._lock = threading.Lock()
         self._announced: set[str] = set()
         self._quiet: dict[WatchedConnection, float] = {}
-        self._purge_at = self._sample_at = self._asked_at = 0.0
+        self._purge_at = self._sample_at = self._replaced_at = 0.0
         self._patrol_at = monotonic() + _PATROL_SECONDS
         self._is_ending = False
         self.job = worker.runtime.spawn(self._run, "relayer-housekeeper")
@@ -45,7 +45,12 @@ class Housekeeper:
         self.wake()
 
     def check_on(self, connection: WatchedConnection, waiting_since: float) -> None:
+        """Whatever silenced that one may have silenced upkeep's own, even in mid-statement, so it asks on a new one."""
         with self._lock:
+            if waiting_since > self._replaced_at:
+                self._replaced_at = monotonic()
+                if own := self.slot.connection:
+                    own.sever(silent=True)
             self._quiet[connection] = waiting_since
         self.wake()
 
@@ -77,8 +82,6 @@ class Housekeeper:
         with self._lock:
             announced, self._announced = self._announced, set()
             quiet, self._quiet = self._quiet, {}
-        if self.slot.connection and any(since > self._asked_at for since in quiet.values()):
-            self.slot.connection.sever()  # whatever silenced those may have silenced this one, so it asks on another
         for watched, since in quiet.items():
             self._check_on(watched, since)
         if monotonic() >= self._patrol_at:  # first, since what follows may wait for such a transaction's locks
@@ -122,7 +125,6 @@ class Housekeeper:
             return
         try:
             with self.slot.transaction() as connection:
-                self._asked_at = monotonic()
                 if dialect.is_working(connection, backend) or watched.waiting_since != since:
                     return
                 watched.sever(silent=True)

@@ -11,7 +11,7 @@ import pytest
 from sqlalchemy import create_engine, event, text
 
 from relayer_sagas import DatabaseUnavailableError, Envelope, Outcome, message
-from relayer_sagas.worker import supervisor
+from relayer_sagas.worker import supervisor, upkeep
 from tests.delivery.shop import once
 from tests.support.apps import Apps, Event, SyncApp, sleep
 from tests.support.postgres import connect, with_parts
@@ -260,16 +260,19 @@ def test_sigterm_ends_a_worker_whose_every_connection_is_silent(relayer, proxy, 
     assert worker.wait(timeout=9) == 0, worker.output
 
 
-def test_silence_during_a_delivery_is_waited_for_once_not_twice(proxy, direct_postgres_url, monkeypatch):
+@pytest.mark.parametrize("patrol", [600.0, 6.5], ids=["at rest", "in use"])
+def test_silence_during_a_delivery_is_waited_for_once_not_twice(proxy, direct_postgres_url, monkeypatch, patrol):
     """The connection on which the worker would ask about it has gone silent too."""
-    monkeypatch.setattr(supervisor, "SILENCE_SECONDS", bound := 6.0)
+    monkeypatch.setattr(supervisor, "SILENCE_SECONDS", bound := 7.0)
+    monkeypatch.setattr(upkeep, "_PATROL_SECONDS", patrol)
     is_ready = Event()
     app = equip(SyncApp(proxy.url), before=once(lambda: (is_ready.wait(), proxy.silence())))
     app.post(Note(0))
     with app.worker(concurrency=1), connect(direct_postgres_url) as connection:
-        resting = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND state = 'idle'"
-        wait_until(lambda: connection.execute(resting).rowcount >= 2)  # for upkeep, and for listening
+        # One is for upkeep and one for listening. Being idle would not do: a session rests while it is set up.
+        resting = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND query = 'COMMIT'"
+        wait_until(lambda: connection.execute(resting).rowcount >= 2)
         is_ready.set()
-        await_notes(direct_postgres_url, 1, timeout=2 * bound)
+        await_notes(direct_postgres_url, 1, timeout=bound + SLACK + 1)
         proxy.cut()
     app.close()
