@@ -49,7 +49,11 @@ def recover(
     try:
         verdict, now = _record_plainly(consumer, slot, row, error, is_last_resort=skip_user_code)
     except _NeedsApplication:
-        recorded = _follow_up(consumer, slot, row, error)
+        slot.recording = error
+        try:
+            recorded = _follow_up(consumer, slot, row, error)
+        finally:
+            slot.recording = None
         verdict, now = recorded or _record_plainly(consumer, slot, row, error, is_last_resort=True)
     if verdict:
         recording.log(row, verdict, now)

@@ -39,7 +39,9 @@ class Processor(Protocol):
     def process(self, slot: ConnectionSlot, rows: Sequence[QueuedMessage], lease: float) -> Sequence[Outcome | None]:
         """Handle claimed rows; None stands for one that was not. On `DatabaseUnavailableError` the claims go back."""
 
-    def fail(self, slot: ConnectionSlot, row: QueuedMessage, error: BaseException) -> Outcome | None:
+    def fail(
+        self, slot: ConnectionSlot, row: QueuedMessage, error: BaseException, *, skip_user_code: bool = False
+    ) -> Outcome | None:
         """Record the failure of a row that was still running at `slot.overdue_at`."""
 
 

@@ -37,6 +37,7 @@ class ConnectionSlot:
         self.connection: WatchedConnection | None = None
         self.opening = Opening(database.dialect)
         self.overdue_at: float | None = None  # when the running attempt's time is up, in a transaction or not
+        self.recording: BaseException | None = None  # the failure, while the application's code follows up on it
         self.outage: DatabaseUnavailableError | None = None  # the last one reported
         self._engine = engine
 

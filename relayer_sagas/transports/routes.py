@@ -118,7 +118,10 @@ class Route:
                 outbox.record_start(slot.database.tables, connection, first, until)
         return self._attempt(slot, rows, lease, partial(self._publish_unless, self._withdrawn(slot, rows), slot))
 
-    def fail(self, slot: ConnectionSlot, row: QueuedMessage, error: BaseException) -> Outcome | None:
+    def fail(
+        self, slot: ConnectionSlot, row: QueuedMessage, error: BaseException, *, skip_user_code: bool = False
+    ) -> Outcome | None:
+        """A route's failures run none of the application's code in any case."""
         return self._attempt(slot, [row], _HOOK_SECONDS, lambda rows: [error])[0]
 
     def _attempt(

@@ -5,7 +5,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
 
@@ -188,7 +188,7 @@ class Supervisor:
     def _replace(self, index: int, work: Work) -> None:
         """A thread cannot be interrupted, so one past its time limit is left behind, with nothing to commit."""
         executor = self._executors[index]
-        connection = executor.slot.connection
+        connection, failure = executor.slot.connection, executor.slot.recording
         if connection is not None:
             connection.sever()
         if self._is_stopping or not executor.abandon(work):
@@ -196,16 +196,9 @@ class Supervisor:
         executor.slot.leave_pool()
         self.runtime.cancel(executor.job)
         self._stuck.append(executor)
-        self._executors[index] = Executor(self._shared, partial(self._record_overrun, work))
-
-    def _record_overrun(self, work: Work, slot: ConnectionSlot) -> None:
-        try:
-            # In a batch the blame is unclear. Its claims are left to expire, and then its rows run one at a time.
-            if len(work.rows) == 1:
-                error = TimeLimitError("The attempt outlasted its time limit, and its handler had not returned.")
-                self._backlog.processors[work.rows[0].consumer].fail(slot, work.rows[0], error)
-        finally:
-            self._backlog.finish(work.rows, work.saga_ids, monotonic() - work.started)
+        error = failure or TimeLimitError("The attempt outlasted its time limit, and its handler had not returned.")
+        overrun = replace(work, error=error, hung_follow_ups=work.hung_follow_ups + (failure is not None))
+        self._executors[index] = Executor(self._shared, overrun)
 
     def _check_for_silence(self, slot: ConnectionSlot, now: float) -> None:
         since = slot.opening.waiting_since

@@ -152,6 +152,33 @@ def test_a_handler_that_hangs_spends_its_attempts_and_the_worker_goes_on(app):
     assert (dead_letter(app).error_type, dead_letter(app).attempts, notes(app)) == ("TimeLimitError", 2, ["pong"])
 
 
+@pytest.mark.parametrize("cause", ["ValueError", "TimeLimitError"])
+def test_an_on_dead_letter_that_hangs_gets_three_tries_and_the_worker_goes_on(app, cause):
+    release, tries = Event(), []
+
+    def handler(ping: Ping, ctx):
+        if cause == "ValueError":
+            raise ValueError
+        release.wait()
+
+    def tell(ping, error, ctx):
+        tries.append(type(error).__name__)
+        note(ping, ctx)
+        ctx.session.flush()
+        release.wait()
+
+    pings = app.consumer("pings").handler(handler).time_limit(timedelta(seconds=1)).retry([])
+    open_shop(app, pings.on_dead_letter(tell))
+    app.post(Ping())
+    with app.worker(concurrency=1):
+        wait_until(app.dead_letters.find, timeout=18)
+        app.post(Pong())
+        wait_until(lambda: notes(app))
+        release.set()
+    assert (dead_letter(app).error_type, dead_letter(app).attempts, notes(app)) == (cause, 1, ["pong"])
+    assert tries == [cause] * 3
+
+
 def test_a_stop_waits_for_the_running_delivery_and_releases_the_rest(app):
     started, may_finish = Event(), Event()
 
