@@ -143,12 +143,18 @@ def newest_python(session):
 def lowest(session):
     """Run every test on the lowest version of each dependency that users install."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    requirements = project["dependencies"] + [
-        line for name in EXTRAS for line in project["optional-dependencies"][name]
-    ]
-    by_name = {line.partition(">=")[0]: line for line in requirements}  # an extra may ask for more than the core
-    session.install("-e", ".[dev]", *(re.sub(r">=([\d.]+)(,<[\d.]+)?", r"==\1", line) for line in by_name.values()))
-    session.run("pytest", *PARALLEL, *session.posargs)
+    extras = project["optional-dependencies"]
+    others = [line for name in EXTRAS if name != "sqlmodel" for line in extras[name]]
+    # SQLModel needs a later pydantic than the core does, so that extra is left out of the first run.
+    tools = [line for line in extras["dev"] if not line.startswith(project["name"])]
+    session.install("-e", ".", *tools, *_pinned(project["dependencies"] + others))
+    session.run("pytest", *PARALLEL, "--ignore-glob", "*sqlmodel*", *session.posargs)
+    session.install(*_pinned(extras["sqlmodel"]))
+    session.run("pytest", "tests/stacks/test_sqlmodel.py", "docs/sqlmodel.md")
+
+
+def _pinned(requirements):
+    return [re.sub(r">=([\d.]+)(,<[\d.]+)?", r"==\1", line) for line in requirements]
 
 
 @nox.session

@@ -55,7 +55,8 @@ class UtcNow(functions.now):
 
 @compiles(UtcNow, *MYSQL)
 def _utc_now(element: UtcNow, compiler: Any, **options: Any) -> str:
-    return "(utc_timestamp(6))"
+    """As each server reports it, since older versions of Alembic compare the texts. MySQL needs the parentheses."""
+    return "utc_timestamp(6)" if compiler.dialect.is_mariadb else "(utc_timestamp(6))"
 
 
 class Xid(UserDefinedType[int]):

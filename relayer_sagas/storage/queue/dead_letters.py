@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Table, delete, insert, literal, select
+from sqlalchemy import ColumnElement, Connection, LargeBinary, Table, cast, delete, insert, literal, select
 from sqlalchemy import Row as Record
 
 from relayer_sagas.storage import locking
@@ -56,5 +56,5 @@ def replay(tables: Tables, connection: Connection, seqs: Collection[int], now: d
 
 def addressed_columns(table: Table, *, with_body: bool) -> list[ColumnElement[Any]]:
     """What `read_addressed` needs, of the dead letters or of the outbox."""
-    body = table.c.body if with_body else literal(b"").label("body")
+    body = table.c.body if with_body else cast(b"", LargeBinary).label("body")  # a driver may send it as text
     return [body if name == "body" else table.c[name] for name in (*ADDRESSED_COLUMNS, "seq")]
