@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pydantic_core import to_json
-from sqlalchemy import CTE, Table, TextClause, and_, literal, or_, text, tuple_
+from sqlalchemy import CTE, Table, TextClause, and_, bindparam, literal, or_, text, tuple_
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.expression import ColumnElement, FunctionElement
 
@@ -72,3 +72,8 @@ def columns(table: Table, names: tuple[str, ...]) -> list[ColumnElement[Any]]:
 def as_json(value: object) -> str:
     """Many rows as one parameter: drivers spend far more time on each parameter than on its length."""
     return to_json(value, bytes_mode="hex").decode()
+
+
+def is_given(column: ColumnElement[Any], name: str, *, is_one: bool) -> ColumnElement[bool]:
+    """Whether it is in the parameter `name`: a list, or with `is_one` a value or None, which costs less to send."""
+    return column == bindparam(name) if is_one else column.in_(bindparam(name, expanding=True))

@@ -3,27 +3,28 @@
 from collections.abc import Sequence
 from functools import cache
 
-from sqlalchemy import ColumnElement, Connection, Table, and_, bindparam, delete, exists, or_
+from sqlalchemy import ColumnElement, Connection, Table, and_, delete, exists, or_
 
 from relayer_sagas.storage import locking
+from relayer_sagas.storage.sql import is_given
 from relayer_sagas.storage.tables import Tables
 
 
 def remove(tables: Tables, connection: Connection, saga_ids: Sequence[str]) -> None:
     """Its history, its progress and what it sent to itself. Messages to its key are for the new saga."""
-    for table, where in _places(tables):
+    for table, where in _places(tables, False):
         locking.change(connection, delete(table).where(where), {"started": saga_ids}, skips=table is tables.outbox)
 
 
-def exist(tables: Tables) -> ColumnElement[bool]:
+def exist(tables: Tables, *, is_one: bool) -> ColumnElement[bool]:
     """For the sagas in the parameter `started`."""
-    return or_(*(exists().where(where) for _, where in _places(tables)))
+    return or_(*(exists().where(where) for _, where in _places(tables, is_one)))
 
 
 @cache
-def _places(tables: Tables) -> list[tuple[Table, ColumnElement[bool]]]:
+def _places(tables: Tables, is_one: bool) -> list[tuple[Table, ColumnElement[bool]]]:
     def of_saga(table: Table, *where: ColumnElement[bool]) -> tuple[Table, ColumnElement[bool]]:
-        return table, and_(table.c.subject.in_(bindparam("started", expanding=True)), *where)
+        return table, and_(is_given(table.c.subject, "started", is_one=is_one), *where)
 
     outbox, dead, own = tables.outbox, tables.dead_letters, ("timeout", "undo", "step")
     return [

@@ -2,21 +2,22 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from sqlalchemy import BindParameter, Connection, Executable, bindparam, delete, exists, insert, or_, select, update
+from sqlalchemy import Connection, Executable, bindparam, delete, exists, insert, or_, select, update
 
 from relayer_sagas.messages.encryption import Cipher
 from relayer_sagas.storage.queue import leftovers, order_groups
 from relayer_sagas.storage.records import LaneRule, QueuedMessage, WriteSet, lane_of
+from relayer_sagas.storage.sql import is_given
 from relayer_sagas.storage.state import children
 from relayer_sagas.storage.tables import Tables
 
 
 def write(tables: Tables, connection: Connection, work: WriteSet, cipher: Cipher, now: datetime) -> None:
     steps = _steps(tables)
-    has_leftovers, has_timers, has_held, has_parents = _look(steps["look"], connection, work)
+    has_leftovers, has_timers, has_held, has_parents = _look(tables, connection, work)
     if has_leftovers:
         leftovers.remove(tables, connection, work.started)
     if has_timers:
@@ -48,16 +49,29 @@ def rows_to_send(work: WriteSet, cipher: Cipher, now: datetime) -> list[dict[str
     ]
 
 
-def _look(query: Executable, connection: Connection, work: WriteSet) -> Sequence[bool]:
+def _look(tables: Tables, connection: Connection, work: WriteSet) -> Sequence[bool]:
     """At a saga's start and end, one look saves several statements that would mostly change nothing."""
     if not (work.started or work.ended or work.endings):
         return False, False, bool(work.changed), False
-    values = {"started": work.started, "ended": work.ended, "changed": work.changed}
-    return connection.execute(query, values | {"endings": [each.saga_id for each in work.endings]}).one()
+    values: dict[str, Any] = {"started": work.started, "ended": work.ended, "changed": work.changed}
+    values["endings"] = [each.saga_id for each in work.endings]
+    if is_one := all(len(saga_ids) <= 1 for saga_ids in values.values()):
+        values = {name: next(iter(saga_ids), None) for name, saga_ids in values.items()}
+    return connection.execute(_looking(tables, is_one), values).one()
 
 
-def _list(name: str) -> BindParameter[Any]:
-    return bindparam(name, expanding=True)
+@cache
+def _looking(tables: Tables, is_one: bool) -> Executable:
+    outbox, links, among = tables.outbox, tables.children, partial(is_given, is_one=is_one)
+    return select(
+        leftovers.exist(tables, is_one=is_one),
+        or_(
+            exists().where(among(tables.timeouts.c.subject, "ended")),
+            exists().where(among(outbox.c.subject, "ended"), outbox.c.timeout.is_not(None)),
+        ),
+        exists().where(among(outbox.c.subject, "changed"), outbox.c.held_since.is_not(None)),
+        exists().where(among(links.c.child, "endings"), links.c.status.is_(None)),
+    )
 
 
 def replaced_timeouts(work: WriteSet) -> list[dict[str, Any]]:
@@ -95,15 +109,6 @@ def _steps(tables: Tables) -> dict[str, Executable]:
     now = bindparam("now", type_=outbox.c.due_at.type)
     held = (outbox.c.subject == saga_id, outbox.c.held_since.is_not(None), outbox.c.claim.is_(None))
     return {
-        "look": select(
-            leftovers.exist(tables),
-            or_(
-                exists().where(timeouts.c.subject.in_(_list("ended"))),
-                exists().where(outbox.c.subject.in_(_list("ended")), outbox.c.timeout.is_not(None)),
-            ),
-            exists().where(outbox.c.subject.in_(_list("changed")), outbox.c.held_since.is_not(None)),
-            exists().where(tables.children.c.child.in_(_list("endings")), tables.children.c.status.is_(None)),
-        ),
         "end": current,
         "end_timers": timers,
         "cancel": current.where(timeouts.c.name == name),
