@@ -10,6 +10,7 @@ from datetime import timedelta
 from itertools import count
 
 import pytest
+from sqlalchemy import text
 from sqlalchemy.orm import Session
 
 from relayer_sagas import Action
@@ -98,6 +99,11 @@ LOOKS = [
 ]
 
 
+def tell_what_is_being_undone(order, message, ctx):
+    undone = ctx.session.scalar(text("SELECT type FROM relayer_outbox WHERE undo IS NOT NULL"))
+    ctx.send(RefundCard(len(undone or "")))
+
+
 def generated(seed, *, is_small):
     chance = random.Random(seed)
     openings = chance.choices(OPENINGS, k=2 if is_small else 3)
@@ -143,6 +149,29 @@ def generated(seed, *, is_small):
     return app, look, {ChargeCard: [PaymentCaptured(), CardDeclined()]}, (int(faults[0]), int(faults[1]), faults[2])
 
 
+def with_late_replies(on_late):
+    """The deadline rejects it while two replies are on their way, so each may come at any point of the undoing."""
+
+    def transition(self, order, message, ctx):
+        if ctx.is_new:
+            for act in (OPENINGS[0], OPENINGS[4], OPENINGS[6]):
+                act(order, message, ctx)
+        elif isinstance(message, PaymentOverdue):
+            ctx.reject("overdue")
+        else:
+            order.step += "+" + type(message).__name__
+
+    def look(h):
+        return h.state(Order, 7).step, h.sent(RefundCard | ReleaseStock), notes(h)
+
+    app = app_of(
+        transition,
+        on_late=lambda self, *arguments: on_late(*arguments),
+        compensate=lambda self, order, message, ctx: ctx.send(ReleaseStock()),
+    )
+    return app, look, {ChargeCard: [PaymentCaptured(), CardDeclined()]}, (0, 0, False)
+
+
 def endings(app, look, replies, faults, *, is_reduced):
     seen = set()
     scenario = Scenario(app, [OrderPlaced()], lambda h: seen.add(repr(look(h))), replies, None, None, (), True, *faults)
@@ -150,12 +179,19 @@ def endings(app, look, replies, faults, *, is_reduced):
         world, limits = World(scenario, stack), Limits(10**6, 100, Timer(None, None))
         result = search(world, limits, skips=is_reduced, remembers=is_reduced)
     assert not (result.failure or result.is_over_budget or result.is_cut_short), result
+    assert "dependence" not in world.focus.details, "A reused delivery was found wrong, which only luck reveals."
     return seen
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_reduced_search_ends_where_the_whole_one_does(seed):
     case = generated(seed, is_small=False)
+    assert endings(*case, is_reduced=True) == endings(*case, is_reduced=False)
+
+
+@pytest.mark.parametrize("on_late", [*ANY_TIME[1:], tell_what_is_being_undone])
+def test_one_run_of_a_late_message_stands_only_for_the_states_that_it_cannot_tell_apart(on_late):
+    case = with_late_replies(on_late)
     assert endings(*case, is_reduced=True) == endings(*case, is_reduced=False)
 
 
@@ -170,7 +206,7 @@ def test_most_states_are_reached_with_no_delivery(monkeypatch):
     monkeypatch.setattr(Stage, "run", lambda *arguments: (next(runs), run(*arguments))[1])
     app = trips.travel_agency("flight", "hotel", "car")
     report = explore(app, [trips.Requested(1)], trips.all_or_nothing, trips.REPLIES)
-    assert report.exhaustive and "79 of them final" in report and next(runs) < report.states
+    assert report.exhaustive and "79 of them final" in report and next(runs) < report.states / 3
 
 
 def test_a_stub_that_reads_the_sends_is_run_in_every_state():

@@ -111,7 +111,7 @@ class _SqliteSnapshots(Snapshots):
         connection.execute("PRAGMA synchronous = OFF")
         connection.execute("PRAGMA foreign_keys = OFF")
         self._triggers = connection.execute("SELECT name, sql FROM sqlite_master WHERE type = 'trigger'").fetchall()
-        self._selects, self._inserts = {}, {}
+        self._selects, self._inserts, self._version = {}, {}, None
         stored = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"
         for (name,) in connection.execute(stored).fetchall():
             found = connection.execute("SELECT name FROM pragma_table_xinfo(?) WHERE hidden = 0", (name,))
@@ -128,6 +128,9 @@ class _SqliteSnapshots(Snapshots):
         execute = self._connection.execute
         execute("BEGIN")
         with self._connection:
+            before, self._version = self._version, execute("PRAGMA data_version").fetchone()
+            if before == self._version:  # no other connection has committed
+                return list(self._current.items())
             filled = execute(self._which_are_filled).fetchall()
             selects = zip(self._selects.items(), filled, strict=True)
             return [(name, tuple(execute(sql)) if has_rows else ()) for (name, sql), (has_rows,) in selects]

@@ -58,6 +58,13 @@ class Describer:
             lines.append(f"now {situation.now.timestamp()}")
         return lines
 
+    def seen_when_late(self, situation: Situation) -> list[str]:
+        """All that a late message's delivery can depend on: of history, only where its own entry would come."""
+        entries = sorted(self._records(_HISTORY, situation.tables[_HISTORY]), key=lambda entry: int(entry["seq"]))
+        last = {entry["subject"]: entry["status"] for entry in entries}
+        clock = situation.now.timestamp() if "time" in self._details else None
+        return [*self._tables(situation.tables), *map(repr, last.items()), repr((clock, situation.spent))]
+
     def lines(self, situation: Situation) -> list[str]:
         return [*self.stored(situation), *self.outbox(situation), *self.sends(situation.sends)]
 

@@ -59,6 +59,10 @@ class Fingerprinter:
             self._world.focus.on("ids in sends")
         return self._print(after, *parts)
 
+    def seen_when_late(self, situation: Situation) -> bytes:
+        lines = self.describer.seen_when_late(situation)
+        return _digest(lines, self._tokens.renamed(lines))
+
     def _new_sends(self, move: Move) -> list[str]:
         return [self.describer.send(send) for send in move.run.after.sends[len(move.source.sends) :]]
 
@@ -90,9 +94,8 @@ class Fingerprinter:
                 core.append(line)
         core += [line for base, lines in identities.items() if base in uses for line in lines]
         renamed = tokens.renamed(core)
-        text = "\n".join(sorted(renamed[line] for line in core))
         return Fingerprint(
-            blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest(),
+            _digest(core, renamed),
             [loose.get(line) or renamed[line] for line in outbox],
             tuple(loose.values()),
         )
@@ -102,6 +105,11 @@ class Fingerprinter:
         row = each.row
         is_ordinary = is_plain(each) and not row.order_group and row.consumer != STUB
         return is_ordinary and self._tokens.holds_generated([row.envelope.id])
+
+
+def _digest(lines: list[str], renamed: dict[str, str]) -> bytes:
+    text = "\n".join(sorted(renamed[line] for line in lines))
+    return blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()
 
 
 def _much_later(choice: Choice) -> Choice:

@@ -3,6 +3,9 @@
 A state has three parts: its core, its loose messages, and its sends so far. What a delivery does depends only on the
 core and on its own message. So it is run once for each such pair, and holds for every state that has the pair. A state
 that is known only that way is made real when something new must be run from it, or a report must tell of it.
+
+A late message sees less still: neither the history nor the other messages. If it leaves the core as it was, its one run
+holds for every core with the same rows.
 """
 
 from collections.abc import Iterator
@@ -33,6 +36,7 @@ class _Candidate(NamedTuple):
 class _Core:
     candidates: list[_Candidate]
     has_joint_moves: bool
+    late: "dict[str, list[Edge]]"  # shared by the cores that a late message cannot tell apart
     edges: "dict[str, list[Edge]]" = field(default_factory=dict)  # by the message's name
     ending: tuple[Situation, list[str]] | None = None  # with no loose message, and the sagas that are left active
 
@@ -93,6 +97,7 @@ class Graph:
         self._remembers = remembers and not world.focus.details & {"dependence", "cancelling"}
         self._printer = Fingerprinter(world)
         self._cores: dict[bytes, _Core] = {}
+        self._late: dict[bytes, dict[str, list[Edge]]] = {}
         self._sends: dict[tuple[str, ...], _Sends] = {}
         self._local: set[str] = set()  # the loose messages that may be
         printed = self._printer.of_start()
@@ -112,13 +117,18 @@ class Graph:
         core, edges, moves = node.key[0], list[Edge](), list[Move]()
         for name in self._candidates(node):
             own = core.edges.get(name)
-            if own is None:
+            if own is None and name in core.late and self._is_reused(node):
+                own = core.edges[name] = [replace(edge, core=core) for edge in core.late[name]]
+            elif own is None:
                 real = self._real(node)
                 found = self._world.moves_of(real.situation, real.situation.waiting[real.names.index(name)])
                 own = [self._edge(node, name, move) for move in found]
                 moves += found
-                if self._remembers and not core.has_joint_moves:
+                if self._is_reused(node):
                     core.edges[name] = own
+                    is_only_late = bool(found) and name in node.loose and all(move.is_only_late for move in found)
+                    if is_only_late and all(edge.core is core for edge in own):
+                        core.late[name] = own
             if self._skips and own and all(edge.is_local for edge in own):
                 return [self._child(node, edge) for edge in own]
             edges += own
@@ -228,7 +238,8 @@ class Graph:
         if printed.core not in self._cores:
             found = [each for each in ready(situation.waiting) if names[each] not in printed.loose]
             candidates = [_Candidate(names[each], world.may_be_local(each), is_for_later(each)) for each in found]
-            self._cores[printed.core] = _Core(candidates, world.has_joint_moves(situation))
+            late = self._late.setdefault(self._printer.seen_when_late(situation), {})
+            self._cores[printed.core] = _Core(candidates, world.has_joint_moves(situation), late)
         return self._cores[printed.core]
 
     def _sends_of(self, sends: tuple[Send, ...]) -> _Sends:

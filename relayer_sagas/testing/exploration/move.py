@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 
 from relayer_sagas.base.outcomes import Outcome
+from relayer_sagas.delivery.effects import Outgoing
+from relayer_sagas.storage.records import Entry, QueuedMessage
 from relayer_sagas.testing.exploration.choice import Choice
 from relayer_sagas.testing.exploration.situation import Situation
 from relayer_sagas.testing.exploration.stage import Run
@@ -19,6 +21,13 @@ class Move:
     @property
     def is_idle(self) -> bool:
         return self.run.after is self.source
+
+    @property
+    def is_only_late(self) -> bool:
+        """Whether it came late, read nothing but its message and its saga, and did nothing but send."""
+        run = self.run
+        only_sent = all(type(effect) in (Outgoing, QueuedMessage, Entry) for effect in run.effects)
+        return run.outcome is Outcome.LATE and run.kept_to_itself and only_sent
 
     @property
     def step(self) -> Step:
