@@ -148,9 +148,10 @@ def lowest(session):
     # SQLModel needs a later pydantic than the core does, so that extra is left out of the first run.
     tools = [line for line in extras["dev"] if not line.startswith(project["name"])]
     session.install("-e", ".", *tools, *_pinned(project["dependencies"] + others))
-    session.run("pytest", *PARALLEL, "--ignore-glob", "*sqlmodel*", *session.posargs)
+    later = ("tests/stacks/test_sqlmodel.py", "docs/sqlmodel.md", "tests/compatibility/test_public_api.py")
+    session.run("pytest", *PARALLEL, *(f"--ignore={path}" for path in later), *session.posargs)
     session.install(*_pinned(extras["sqlmodel"]))
-    session.run("pytest", "tests/stacks/test_sqlmodel.py", "docs/sqlmodel.md")
+    session.run("pytest", *later)
 
 
 def _pinned(requirements):

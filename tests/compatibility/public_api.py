@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import inspect
 import json
+import re
 import sys
 from importlib import import_module
 from inspect import Parameter
@@ -18,17 +19,8 @@ import relayer_sagas
 from relayer_sagas.cli.root import main
 
 SNAPSHOT = Path(__file__).with_suffix(".json")
-SUBMODULES = (
-    "console",
-    "migrations",
-    "operations",
-    "testing",
-    "testing.factories",
-    "transports",
-    "transports.kafka",
-    "transports.nats",
-    "transports.rabbitmq",
-)
+REFERENCE = Path(__file__).parents[2] / "docs/api.md"  # what it lists is public
+SUBMODULES = re.findall(r"automodule:: relayer_sagas\.(\S+)", REFERENCE.read_text())
 # How a parameter is written in the snapshot; "=" follows one that may be left out.
 MARKS = {
     Parameter.POSITIONAL_ONLY: "/",
