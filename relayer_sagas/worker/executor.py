@@ -79,7 +79,7 @@ class Executor:
         try:
             with self.slot, self._busy_with(work):
                 # In a batch the blame is unclear. Its claims are left to expire, and then its rows run one at a time.
-                if work.error and len(work.rows) == 1:
+                if work.error is not None and len(work.rows) == 1:
                     processor = self._worker.backlog.processors[work.rows[0].consumer]
                     is_last_resort = work.hung_follow_ups >= LOSSES_ALLOWED
                     processor.fail(self.slot, work.rows[0], work.error, skip_user_code=is_last_resort)

@@ -196,8 +196,11 @@ class Supervisor:
         executor.slot.leave_pool()
         self.runtime.cancel(executor.job)
         self._stuck.append(executor)
-        error = failure or TimeLimitError("The attempt outlasted its time limit, and its handler had not returned.")
-        overrun = replace(work, error=error, hung_follow_ups=work.hung_follow_ups + (failure is not None))
+        if failure is None:
+            error = TimeLimitError("The attempt outlasted its time limit, and its handler had not returned.")
+            overrun = replace(work, error=error)
+        else:
+            overrun = replace(work, error=failure, hung_follow_ups=work.hung_follow_ups + 1)
         self._executors[index] = Executor(self._shared, overrun)
 
     def _check_for_silence(self, slot: ConnectionSlot, now: float) -> None:

@@ -80,7 +80,6 @@ class Housekeeper:
     def _round(self) -> None:
         worker, database = self._worker, self._worker.database
         with self._lock:
-            announced, self._announced = self._announced, set()
             quiet, self._quiet = self._quiet, {}
         for watched, since in quiet.items():
             self._check_on(watched, since)
@@ -95,8 +94,11 @@ class Housekeeper:
             except DatabaseUnavailableError:
                 worker.backlog.give_back(returned)
                 raise
-            announced.update(row.consumer for row in returned)
+            with self._lock:
+                self._announced.update(row.consumer for row in returned)
             worker.backlog.want()
+        with self._lock:
+            announced, self._announced = self._announced, set()
         if announced and database.dialect.can_notify:
             with self.slot.transaction() as connection:
                 database.dialect.notify(connection, announced)

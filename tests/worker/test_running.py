@@ -152,13 +152,18 @@ def test_a_handler_that_hangs_spends_its_attempts_and_the_worker_goes_on(app):
     assert (dead_letter(app).error_type, dead_letter(app).attempts, notes(app)) == ("TimeLimitError", 2, ["pong"])
 
 
-@pytest.mark.parametrize("cause", ["ValueError", "TimeLimitError"])
+class Complaints(Exception):
+    def __len__(self):  # which makes it false
+        return 0
+
+
+@pytest.mark.parametrize("cause", ["Complaints", "TimeLimitError"])
 def test_an_on_dead_letter_that_hangs_gets_three_tries_and_the_worker_goes_on(app, cause):
     release, tries = Event(), []
 
     def handler(ping: Ping, ctx):
-        if cause == "ValueError":
-            raise ValueError
+        if cause == "Complaints":
+            raise Complaints
         release.wait()
 
     def tell(ping, error, ctx):
