@@ -2,8 +2,6 @@
 
 from abc import ABC, abstractmethod
 
-from sqlalchemy.orm.attributes import instance_state
-
 from relayer_sagas.base.interruptions import DeadLetterRequested, Obsolete, Withdrawn
 from relayer_sagas.base.outcomes import Outcome
 from relayer_sagas.delivery.conflicts import ConflictError
@@ -163,7 +161,8 @@ class BaseDispatcher(SagaLoader, ABC):
 
     def _arrive_late(self, call: SagaCall, seen: Loaded) -> None:
         delivery, unit = call.delivery, call.delivery.unit
-        loaded = self._locked(delivery, seen)
+        unit.states.loaded.remove(seen)
+        loaded = self.find_by_id(delivery, seen.saga_id, lock=True)
         if loaded is None or loaded.row.saga_status == SagaStatus.ACTIVE:
             unit.fail(ConflictError("The saga was purged while this message was on its way to it."))
         call.enter(loaded)
@@ -181,14 +180,6 @@ class BaseDispatcher(SagaLoader, ABC):
             self.save(delivery, loaded, status, body)
         self.record(delivery, loaded, Role.MESSAGE, Outcome.LATE, call.finish())
         delivery.outcome = Outcome.LATE
-
-    def _locked(self, delivery: Delivery, seen: Loaded) -> Loaded | None:
-        """As it is under its lock. Where there is one writer, a row that nothing has touched is that already."""
-        unit = delivery.unit
-        if unit.database.dialect.max_writers == 1 and not (delivery.used_session or instance_state(seen.row).modified):
-            return seen
-        unit.states.loaded.remove(seen)
-        return self.find_by_id(delivery, seen.saga_id, lock=True)
 
 
 class SagaDispatcher(BaseDispatcher):
