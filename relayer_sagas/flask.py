@@ -68,6 +68,7 @@ class _InContext:
     def __call__(self, delivery: Delivery) -> None:
         context, unit = self._flask_app.app_context(), delivery.unit
         self._session.set(unit.session)  # among this delivery's own context variables
+        delivery.used_session = True  # it may, without asking `ctx`
         context.push()
         unit.at_end(partial(self._leave, context))
 

@@ -10,9 +10,24 @@ from flask import Flask, current_app, g, has_app_context, request
 from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy import event
 
-from relayer_sagas import AsyncRelayer, ConfigurationError, Flow, FlowState, Relayer, Saga, SagaState, message, step
+from relayer_sagas import (
+    AsyncRelayer,
+    ConfigurationError,
+    Envelope,
+    Flow,
+    FlowState,
+    Relayer,
+    Saga,
+    SagaDocument,
+    SagaHook,
+    SagaState,
+    current_saga,
+    message,
+    step,
+)
 from relayer_sagas.flask import init_app
-from relayer_sagas.testing import Harness
+from relayer_sagas.testing import Harness, explore
+from tests.support import servers
 from tests.support.apps import Event
 from tests.support.processes import wait_until
 
@@ -21,6 +36,10 @@ from tests.support.processes import wait_until
 @dataclass
 class Placed:
     id: int
+
+
+class Basket(SagaDocument, name="flask_basket"):
+    items: int = 0
 
 
 def make_site(url, **config):
@@ -226,6 +245,45 @@ def test_a_flow_on_a_flask_model_runs_for_real_and_in_the_harness(site):
     site.post("/orders/1")
     site.app.run_until_idle()
     assert site.notes() == ["Tea & Co has 1", "view 1"]
+
+
+def test_a_handler_that_wrote_from_an_outdated_document_and_completed_it_is_run_again(server_url):
+    site, attempts = make_site(server_url), []
+
+    def check_out(placed: Placed, ctx):
+        if (scope := current_saga(Basket)).state.items == 0:
+            scope.state.items = 1
+            return
+        attempts.append(placed)
+        if len(attempts) == 1:
+            servers.execute(server_url, "UPDATE relayer_documents SET saga_version = saga_version + 1")
+        site.db.session.add(site.Note(text=f"attempt {len(attempts)}"))
+        scope.complete()
+
+    init_app(site.app, site.flask_app, site.db)
+    baskets = site.app.consumer("baskets").handler(check_out).hook(SagaHook(Basket, Placed)).build()
+    site.app.create_tables()
+    with site.flask_app.app_context():
+        site.db.create_all()
+    for _ in range(2):
+        baskets.deliver(Envelope.of(Placed(1)))
+    assert site.notes() == ["attempt 2"]
+    close(site)
+
+
+def test_the_explorer_tries_every_order_of_handlers_that_use_db_session(site):
+    db, seen = site.db, set()
+
+    def note(placed: Placed, ctx):
+        db.session.add(site.Note(text=f"order {placed.id}"))
+
+    def look(h):
+        with h.session() as session:
+            seen.add(session.get(site.Note, 1).text)
+
+    site.app.consumer("notes").handler(note).build()
+    assert explore(site.app, [Placed(1), Placed(2), Placed(3)], look, metadata=db.metadata).exhaustive
+    assert seen == {"order 1", "order 2", "order 3"}
 
 
 def test_a_model_with_a_bind_key_goes_to_its_own_database_and_cannot_be_a_state(url, tmp_path):
