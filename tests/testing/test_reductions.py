@@ -6,14 +6,17 @@
 import os
 import random
 from contextlib import ExitStack
+from dataclasses import dataclass
 from datetime import timedelta
-from itertools import count
+from itertools import count, permutations
+from types import SimpleNamespace
+from uuid import uuid4
 
 import pytest
 from sqlalchemy import text
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, object_session
 
-from relayer_sagas import Action
+from relayer_sagas import Action, Relayer, Saga, message
 from relayer_sagas.testing import explore
 from relayer_sagas.testing.exploration.budget import Timer
 from relayer_sagas.testing.exploration.search import Limits, search
@@ -21,6 +24,7 @@ from relayer_sagas.testing.exploration.stage import Stage
 from relayer_sagas.testing.exploration.world import Scenario, World
 from tests.testing import trips
 from tests.testing.shop import (
+    NOWHERE,
     CardDeclined,
     ChargeCard,
     Note,
@@ -43,6 +47,19 @@ from tests.testing.test_soundness import brute_force
 SEEDS = range(*map(int, os.environ.get("RELAYER_TEST_SAGA_SEEDS", "3:11").split(":")))
 MINUTE = timedelta(minutes=1)
 EVENTS = (StockReserved, PaymentCaptured, CardDeclined, PaymentOverdue, Ping, Pong)
+
+
+@message("reductions.authorise")
+@dataclass
+class Authorise:
+    reference: str
+
+
+@message("reductions.status", key="id")
+@dataclass
+class Status:
+    id: int
+    is_paid_twice: bool
 
 
 def remember_the_command(order, message, ctx):
@@ -102,6 +119,10 @@ LOOKS = [
 def tell_what_is_being_undone(order, message, ctx):
     undone = ctx.session.scalar(text("SELECT type FROM relayer_outbox WHERE undo IS NOT NULL"))
     ctx.send(RefundCard(len(undone or "")))
+
+
+def tell_it_through_the_states_session(order, message, ctx):
+    tell_what_is_being_undone(order, message, SimpleNamespace(session=object_session(order), send=ctx.send))
 
 
 def generated(seed, *, is_small):
@@ -189,7 +210,7 @@ def test_the_reduced_search_ends_where_the_whole_one_does(seed):
     assert endings(*case, is_reduced=True) == endings(*case, is_reduced=False)
 
 
-@pytest.mark.parametrize("on_late", [*ANY_TIME[1:], tell_what_is_being_undone])
+@pytest.mark.parametrize("on_late", [*ANY_TIME[1:], tell_what_is_being_undone, tell_it_through_the_states_session])
 def test_one_run_of_a_late_message_stands_only_for_the_states_that_it_cannot_tell_apart(on_late):
     case = with_late_replies(on_late)
     assert endings(*case, is_reduced=True) == endings(*case, is_reduced=False)
@@ -207,6 +228,32 @@ def test_most_states_are_reached_with_no_delivery(monkeypatch):
     app = trips.travel_agency("flight", "hotel", "car")
     report = explore(app, [trips.Requested(1)], trips.all_or_nothing, trips.REPLIES)
     assert report.exhaustive and "79 of them final" in report and next(runs) < report.states / 3
+
+
+@pytest.mark.parametrize(
+    "replies", list(permutations([[RefundCard(), RefundCard(), Status(7, True)], [Ship()], [Ship(), Status(7, True)]]))
+)
+def test_a_late_send_that_changes_nothing_among_many_of_its_type_counts_where_there_are_none(replies):
+    class Paying(Saga[Order, OrderPlaced | Status]):
+        def create(self, message, ctx):
+            return Order(id=message.id)
+
+        def transition(self, order, message, ctx):
+            ctx.send(Authorise(str(uuid4())))  # a generated id, which makes the sends a part of every state
+            ctx.send(Status(7, False))
+            ctx.send(Status(7, False))
+            ctx.complete()
+
+        def on_late(self, order, message, ctx):
+            if message.is_paid_twice:
+                ctx.send(RefundCard())
+
+    def check(h):
+        assert not (h.sent(Ship) and h.sent(RefundCard))
+
+    app = Relayer(NOWHERE)
+    app.consumer("orders").saga(Paying()).build()
+    assert not explore(app, [OrderPlaced()], check, {Authorise: list(replies)}).ok
 
 
 def test_a_stub_that_reads_the_sends_is_run_in_every_state():

@@ -126,8 +126,7 @@ class Graph:
                 moves += found
                 if self._is_reused(node):
                     core.edges[name] = own
-                    is_only_late = bool(found) and name in node.loose and all(move.is_only_late for move in found)
-                    if is_only_late and all(edge.core is core for edge in own):
+                    if name in node.loose and self._holds_for_like_cores(core, found, own):
                         core.late[name] = own
             if self._skips and own and all(edge.is_local for edge in own):
                 return [self._child(node, edge) for edge in own]
@@ -198,6 +197,12 @@ class Graph:
             node,
             _Real(after, printed.names, move.step, move.dead_letter),
         )
+
+    def _holds_for_like_cores(self, core: _Core, moves: list[Move], edges: list[Edge]) -> bool:
+        """Where the core holds the sends, one more may change nothing here, and something in another."""
+        if not moves or self._printer.has_sends_in_core:
+            return False
+        return all(move.is_only_late for move in moves) and all(edge.core is core for edge in edges)
 
     def _is_reused(self, node: Node) -> bool:
         return self._remembers and not node.key[0].has_joint_moves

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection, Engine, event, inspect
@@ -33,6 +34,7 @@ class Watch:
         self.on_own_statement: Callable[[str], None] = lambda sql: None  # on a connection of the application's own
         self.on_delivery: Callable[[Delivery], None] = lambda delivery: None
         self._sandbox, self._focus = sandbox, focus
+        self._calling: list[Delivery] = []  # those whose application code is running
         self._watch_contexts()
         self._watch_attributes(stack)
         # The failures of thousands of imagined runs would bury the report.
@@ -63,6 +65,7 @@ class Watch:
         def init(context: BaseContext, delivery: Delivery) -> None:
             BaseContext.__init__(context, delivery)
             self.deliveries.append(delivery)
+            delivery.call = partial(self._call, delivery, delivery.call)  # type: ignore[method-assign]
             self.on_delivery(delivery)
 
         def now(context: BaseContext) -> datetime:
@@ -73,6 +76,14 @@ class Watch:
         self._sandbox.make_context = type(
             base.__name__, (base,), {"__slots__": (), "__init__": init, "now": property(now)}
         )
+
+    def _call(self, delivery: Delivery, call: Callable[..., Any], *args: Any) -> Any:
+        """The application may reach the session without asking `ctx`, as by `object_session(state)`."""
+        self._calling.append(delivery)
+        try:
+            return call(*args)
+        finally:
+            self._calling.pop()
 
     def _watch_attributes(self, stack: ExitStack) -> None:
         configure_mappers()
@@ -98,6 +109,8 @@ class Watch:
         @event.listens_for(engine, "before_cursor_execute")
         def note(connection: Connection, cursor: Any, sql: str, parameters: Any, context: Any, many: bool) -> None:
             is_foreign = connection is not self._sandbox.slot.connection
+            if self._calling and not is_foreign:
+                self._calling[-1].used_session = True
             if not (is_foreign or any(map(_is_using_session, self.deliveries))):
                 return
             self._focus.is_touched = True
