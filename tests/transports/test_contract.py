@@ -158,9 +158,11 @@ def test_a_reader_notices_a_lost_connection_and_its_messages_come_again(request,
     rig = request.getfixturevalue(name)
     rig.fragile_broker()
     broker = rig.broker(rig.proxy.url, timeout=timedelta(seconds=1), **({"heartbeat": 1} if name == "rabbitmq" else {}))
+    # NATS gives a message out again only after the timeout that its queue was declared with.
+    declarer = rig.broker(timeout=timedelta(seconds=2)) if name == "nats" else rig.broker()
 
     async def scenario():
-        queue = await declared(rig, rig.broker(timeout=timedelta(seconds=2)))
+        queue = await declared(rig, declarer)
         await publish(queue, [numbered(1)])
         async with reading(broker.queue(queue.name)) as subscription:
             await take(subscription, 1, acknowledge=False)
