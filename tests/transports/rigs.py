@@ -159,7 +159,7 @@ class KafkaRig(Rig):
         return Kafka(url or self.url, consumer_config=quick | {"fetch.wait.max.ms": 20}, **options)
 
     def fragile_broker(self):
-        return self.broker(timeout=timedelta(seconds=1), config={"reconnect.backoff.max.ms": 200})
+        return self.broker(timeout=timedelta(seconds=2), config={"reconnect.backoff.max.ms": 200})
 
     @contextlib.contextmanager
     def outage(self):

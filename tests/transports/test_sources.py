@@ -153,7 +153,7 @@ def test_a_worker_starts_in_a_broker_outage_and_outlasts_another(drive_server, f
     with drive.working(app):
         outage.__exit__(None, None, None)
         for count in (1, 2):
-            run(publish(queue, [Envelope.of(Reserve(count))]))
+            run(publish(fragile_rig.broker().queue(queue.name), [Envelope.of(Reserve(count))]))
             wait_until(lambda count=count: len(handled) == count)
             with fragile_rig.outage():
                 pass
