@@ -1,6 +1,5 @@
 """A database that was left in the middle of its work at table version 2 is opened and finished."""
 
-import re
 from contextlib import closing
 from pathlib import Path
 
@@ -24,13 +23,9 @@ def app(url, calls):
         pytest.skip("MySQL has other collations than this dump names.")
     script = (Path(__file__).parent / "version_2" / f"{name}.sql").read_text(encoding="utf-8")
     if name == "mariadb":
-        with mysql.connect(url) as connection, connection.cursor() as cursor:
-            # As the header of a full dump does. Strict mode refuses the values dumped for a generated column.
-            cursor.execute("SET sql_mode = 'NO_AUTO_VALUE_ON_ZERO'")
-            for statement in filter(str.strip, re.split(r";\n", script)):
-                cursor.execute(statement)
-    else:
-        run_script(url, script)
+        # As the header of a full dump does. Strict mode refuses the values dumped for a generated column.
+        script = f"SET sql_mode = 'NO_AUTO_VALUE_ON_ZERO';\n{script}"
+    run_script(url, script)
     with closing(create_app(url, calls)) as app:
         app.create_tables()
         yield app

@@ -7,6 +7,7 @@ from contextlib import closing
 
 from alembic import command
 from alembic.config import Config
+from pymysql.constants import CLIENT
 from sqlalchemy import NullPool, create_engine
 
 from relayer_sagas.storage.urls import parse_url
@@ -51,8 +52,10 @@ def run_script(url, script):
         with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as connection:
             connection.executescript(script)
     elif mysql.is_mysql(url):
-        for statement in filter(str.strip, script.split(";")):
-            mysql.execute(url, statement)
+        with mysql.connect(url, client_flag=CLIENT.MULTI_STATEMENTS) as connection, connection.cursor() as cursor:
+            cursor.execute(script)
+            while cursor.nextset():  # A later statement's error comes with its result.
+                pass
     else:
         with connect(url) as connection:
             connection.execute(script)

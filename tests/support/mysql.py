@@ -36,11 +36,13 @@ def is_mysql(url):
 registry.register("mysql", "sqlalchemy.dialects.mysql.pymysql", "dialect")
 
 
-def connect(url):
+def connect(url, **options):
     """A plain autocommit connection, for looking at a database from outside the code under test."""
     url = make_url(url)
     login = {"user": url.username, "password": url.password or "", "database": url.database}
-    return pymysql.connect(host=url.host, port=url.port or 3306, autocommit=True, connect_timeout=10, **login)
+    return pymysql.connect(
+        host=url.host, port=url.port or 3306, autocommit=True, connect_timeout=10, **login, **options
+    )
 
 
 def execute(url, statement, parameters=None):
