@@ -122,3 +122,16 @@ def test_a_busy_sqlite_file_is_an_outage(sqlite_url, api):
                     use()
         assert [row.attempts for row in outbox(app)] == [0]
         assert (app.run_until_idle(), notes(app)) == (1, ["queued"])
+
+
+def test_replay_and_discard_on_a_busy_sqlite_file_raise_an_outage_and_keep_the_dead_letter(sqlite_url, api):
+    with Apps(f"{sqlite_url}?timeout=0.01", api, "") as apps:
+        app = apps()
+        deliver(open_shop(app, app.consumer("pings").handler(fail).retry([])), Ping())
+        letter = dead_letter(app)
+        with closing(sqlite3.connect(make_url(sqlite_url).database)) as writer:
+            writer.execute("BEGIN IMMEDIATE")
+            for change in (app.dead_letters.replay, app.dead_letters.discard):
+                with pytest.raises(DatabaseUnavailableError, match="locked"):
+                    change(letter.id)
+        assert dead_letter(app).id == letter.id
